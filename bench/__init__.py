@@ -1,0 +1,1 @@
+"""Benchmarks, profiling and the checks of an installation."""
