@@ -1,0 +1,1 @@
+"""Images, labels, pairing and generated scenes."""

@@ -1,0 +1,85 @@
+"""Fitting frames into the network's input, stacking them, and loading ahead."""
+
+import os
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+from .images import Pair
+from .labels import Labels
+
+
+class Frames(NamedTuple):
+    """A batch of uint8 canvases (B, C, H, W), each with its picture at the top left."""
+
+    visible: Tensor | None
+    thermal: Tensor | None
+    extent: Tensor  # (B, 2): each picture's width and height.
+
+
+class Targets(NamedTuple):
+    """A batch's boxes in input pixels, padded to one count. Padding is neither counted nor ignored."""
+
+    boxes: Tensor  # (B, G, 4)
+    classes: Tensor  # (B, G)
+    counted: Tensor  # (B, G)
+    ignored: Tensor  # (B, G)
+
+
+def to_device[T: (Frames, Targets)](batch: T, device: torch.device) -> T:
+    return type(batch)(*(x if x is None else x.to(device, non_blocking=True) for x in batch))  # type: ignore[arg-type]
+
+
+def fit_scale(frame: tuple[int, int], size: tuple[int, int]) -> float:
+    return min(size[0] / frame[0], size[1] / frame[1])
+
+
+def resized(pair: Pair, size: tuple[int, int], max_scale: float = float("inf")) -> Pair:
+    """As large as fits `size` with the same aspect, but enlarged by no more than `max_scale`."""
+    scale = min(fit_scale(pair.size, size), max_scale)
+    width, height = (max(round(side * scale), 1) for side in pair.size)
+    return Pair(*(image and image.resize((width, height), Image.Resampling.BILINEAR) for image in pair))
+
+
+def stack_frames(pairs: Sequence[Pair], size: tuple[int, int]) -> Frames:
+    """Pairs that fit `size` and have the same views, as channels-last canvases."""
+    views: list[Tensor | None] = []
+    for images, channels in zip(zip(*pairs, strict=True), (3, 1), strict=True):
+        if images[0] is None:
+            views.append(None)
+            continue
+        canvases = np.zeros((len(pairs), size[1], size[0], channels), np.uint8)
+        for canvas, image in zip(canvases, images, strict=True):
+            canvas[: image.height, : image.width] = np.atleast_3d(np.asarray(image))
+        views.append(torch.from_numpy(canvases).permute(0, 3, 1, 2))
+    return Frames(views[0], views[1], torch.tensor([pair.size for pair in pairs]))
+
+
+def stack_targets(labels: Sequence[Labels], slots: int) -> Targets:
+    boxes = np.tile(np.float32([0, 0, 1, 1]), (len(labels), slots, 1))
+    classes = np.zeros((len(labels), slots), np.int64)
+    counted, ignored = (np.zeros((len(labels), slots), bool) for _ in range(2))
+    for i, frame in enumerate(labels):
+        count = len(frame.boxes)
+        boxes[i, :count], classes[i, :count] = frame.boxes, frame.classes
+        counted[i, :count], ignored[i, :count] = ~frame.ignored, frame.ignored
+    return Targets(*map(torch.from_numpy, (boxes, classes, counted, ignored)))
+
+
+def prefetch[T, R](load: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
+    """`map`, with threads working a bounded way ahead. Pillow decodes and resizes without the GIL."""
+    workers = min(os.cpu_count() or 1, 8)
+    with ThreadPoolExecutor(workers) as pool:
+        pending: deque[Future[R]] = deque()
+        for item in items:
+            pending.append(pool.submit(load, item))
+            if len(pending) > workers:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
