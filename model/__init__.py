@@ -1,0 +1,1 @@
+"""The detectors: streams, fusion stages, heads, assignment and losses."""

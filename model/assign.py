@@ -1,0 +1,52 @@
+"""Which cells learn which box (COXNet Eq. 8, on top of ATSS), for a padded batch at once."""
+
+from typing import Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..data.batches import Targets
+from .boxes import SIMILARITIES, centres, contains, iou
+from .config import Similarity
+from .grid import Grid
+from .head import Predictions
+
+CANDIDATES = 9  # Per level.
+
+
+class Assignment(NamedTuple):
+    """Per cell. `boxes` and `classes` mean something only at positives."""
+
+    positive: Tensor  # (B, N)
+    active: Tensor  # (B, N): positives and negatives, but not the cells under ignored boxes.
+    boxes: Tensor  # (B, N, 4)
+    classes: Tensor  # (B, N)
+
+
+def assign(predictions: Predictions, grid: Grid, targets: Targets, rule: Literal["atss", Similarity]) -> Assignment:
+    """`atss` is the stock rule, which judges the anchors alone by IoU."""
+    batch, cells, _ = predictions.boxes.shape
+    image = torch.arange(batch, device=targets.boxes.device)[:, None]
+    candidates = grid.nearest(centres(targets.boxes), CANDIDATES)  # (B, G, K)
+    truth, anchors = targets.boxes[:, :, None], grid.anchors[candidates]
+    inside = contains(truth, grid.centres[candidates])
+    if rule == "atss":
+        quality = iou(anchors, truth)
+    else:
+        predicted = predictions.boxes.detach()[image[..., None], candidates]
+        probability = predictions.logits.detach()[image[..., None], candidates, targets.classes[..., None]].sigmoid()
+        similarity = SIMILARITIES[rule](anchors, truth).maximum(SIMILARITIES[rule](predicted, truth))  # Eq. 8
+        quality = probability**0.2 * similarity**0.8
+        inside = inside | contains(truth, centres(predicted))
+    good = quality >= quality.mean(-1, keepdim=True) + quality.std(-1, keepdim=True)
+    claims = torch.where(good & inside & targets.counted[..., None], quality, -1.0).flatten(1)
+
+    # A cell claimed twice goes to the higher quality, and then to the later box.
+    claimed = candidates.flatten(1)
+    best = claims.new_zeros(batch, cells).scatter_reduce(1, claimed, claims, "amax")
+    claimant = torch.arange(claimed.shape[1], device=claimed.device) // candidates.shape[2]
+    winners = torch.where(claims >= best.gather(1, claimed), claimant, -1)
+    owner = winners.new_full((batch, cells), -1).scatter_reduce(1, claimed, winners, "amax")
+    positive, owner = owner >= 0, owner.clamp_min(0)
+    active = positive | ~grid.covered(targets.boxes, targets.ignored)
+    return Assignment(positive, active, targets.boxes[image, owner], targets.classes[image, owner])

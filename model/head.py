@@ -1,0 +1,75 @@
+"""The detection head that all levels share, and the form of its predictions."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from .coding import BoxCoding, Deltas, Distributions
+from .config import ModelConfig
+from .grid import Grid, flatten
+from .layers import conv, initialised
+
+CLASS_PRIOR = 0.01
+
+
+class Maps(NamedTuple):
+    """One level's outputs, each (B, C, H, W)."""
+
+    logits: Tensor
+    regression: Tensor
+    quality: Tensor | None  # The head's centerness logit, or QPE's quality.
+
+
+class Predictions(NamedTuple):
+    """The outputs of all levels, each (B, N, C) in float32."""
+
+    logits: Tensor
+    regression: Tensor
+    boxes: Tensor
+    quality: Tensor | None
+
+
+def collect(levels: Sequence[Maps], coding: BoxCoding, grid: Grid) -> Predictions:
+    regression = flatten([level.regression for level in levels])
+    quality = [level.quality for level in levels if level.quality is not None]
+    logits = flatten([level.logits for level in levels])
+    return Predictions(logits, regression, coding.decode(regression, grid), flatten(quality) if quality else None)
+
+
+def output_layers(channels: int, classes: int, coding: BoxCoding) -> tuple[nn.Conv2d, nn.Conv2d]:
+    classify = initialised(conv(channels, classes, 3), std=0.01, bias=math.log(CLASS_PRIOR / (1 - CLASS_PRIOR)))
+    return classify, initialised(conv(channels, coding.width, 3), std=0.01, bias=coding.initial_bias())
+
+
+def tower(channels: int, depth: int) -> nn.Sequential:
+    groups = next(count for count in range(min(32, channels // 8), 0, -1) if channels % count == 0)
+    layers: list[nn.Module] = []
+    for _ in range(depth):
+        layer = conv(channels, channels, 3, bias=False)
+        nn.init.normal_(layer.weight, std=0.01)
+        layers += [layer, nn.GroupNorm(groups, channels), nn.ReLU()]
+    return nn.Sequential(*layers)
+
+
+class Head(nn.Module):
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        self.coding: BoxCoding = Distributions() if config.head == "gfl" else Deltas()
+        self.class_tower = tower(config.channels, config.tower_depth)
+        self.box_tower = tower(config.channels, config.tower_depth)
+        self.classify, self.regress = output_layers(config.channels, len(config.classes), self.coding)
+        self.centerness = initialised(conv(config.channels, 1, 3), std=0.01) if config.centerness else None
+        self.scales = nn.Parameter(torch.ones(len(config.strides)))
+
+    def forward(self, levels: Sequence[Tensor]) -> list[Maps]:
+        outputs = []
+        for f, scale in zip(levels, self.scales.unbind(), strict=True):
+            for_boxes = self.box_tower(f)
+            centerness = self.centerness(for_boxes) if self.centerness is not None and self.training else None
+            outputs.append(
+                Maps(self.classify(self.class_tower(f)), self.regress(for_boxes).float() * scale, centerness)
+            )
+        return outputs

@@ -1,0 +1,68 @@
+"""Devices, precision and compilation: all that makes a model fast is applied from here."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from .. import kernels
+from ..data.errors import InputError
+from .config import Precision
+
+DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
+
+
+@dataclass(frozen=True)
+class Speed:
+    device: torch.device
+    dtype: torch.dtype = torch.float32
+    backend: kernels.Backend = "auto"
+    channels_last: bool = True
+    compile_mode: str | None = None  # A mode of torch.compile, or None to run eagerly.
+
+
+def choose_speed(device: str = "auto", precision: Precision = "auto", compile: bool | None = None) -> Speed:
+    """The defaults: a GPU if there is one, bfloat16 where it is native, and compilation on a GPU."""
+    place = choose_device(device)
+    on_gpu = place.type == "cuda"
+    if precision == "auto":
+        if on_gpu:
+            precision = "bf16" if torch.cuda.get_device_capability(place) >= (8, 0) else "fp16"
+        else:
+            precision = "bf16" if torch.cpu.get_capabilities().get("avx512_bf16") else "fp32"
+    if precision not in DTYPES:
+        raise InputError(f"there is no precision '{precision}': choose from auto, {', '.join(DTYPES)}")
+    if compile is None:
+        compile = on_gpu and kernels.HAS_TRITON
+    mode = "reduce-overhead" if on_gpu else "default"
+    return Speed(place, DTYPES[precision], compile_mode=mode if compile else None)
+
+
+def choose_device(name: str = "auto") -> torch.device:
+    gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    known = ["auto", "cpu", *["cuda"] * (gpus > 0), *(f"cuda:{index}" for index in range(gpus))]
+    if name not in known:
+        raise InputError(f"there is no device '{name}' here: choose from {', '.join(known)}")
+    return torch.device(("cuda" if gpus else "cpu") if name == "auto" else name)
+
+
+def accelerate(model: nn.Module, run: Callable[..., Any], speed: Speed) -> Callable[..., Any]:
+    """Move `model`, and return `run`, which calls it, under the precision, kernels and compiler of `speed`.
+
+    Under CUDA graphs, what a call returns is valid only until the next call.
+    """
+    layout = torch.channels_last if speed.channels_last else torch.contiguous_format
+    model.to(speed.device, memory_format=layout)  # type: ignore[call-overload]
+    if speed.compile_mode:
+        run = torch.compile(run, mode=speed.compile_mode, dynamic=False)
+
+    def call(*arguments: Any) -> Any:
+        if speed.compile_mode:
+            torch.compiler.cudagraph_mark_step_begin()
+        half = speed.dtype != torch.float32
+        with kernels.backend(speed.backend), torch.autocast(speed.device.type, speed.dtype if half else None, half):
+            return run(*arguments)
+
+    return call
