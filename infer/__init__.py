@@ -1,0 +1,1 @@
+"""From images to boxes: the predictor and its outputs."""

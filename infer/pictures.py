@@ -1,0 +1,30 @@
+"""A frame's views side by side, with its boxes."""
+
+from PIL import Image, ImageDraw, ImageFont
+
+from ..data.images import Pair
+from .predictor import Detections
+from .terminal import printable
+
+COLOURS = ("#39ff6a", "#ffd400", "#3fd2ff", "#ff6ad5", "#ff8c3a", "#b59cff")
+MIN_WIDTH, MAX_WIDTH, GAP = 640, 2048, 4
+
+
+def draw(pair: Pair, found: Detections) -> Image.Image:
+    """Small frames are enlarged, and boxes stand just clear of what they mark, so that tiny people stay in sight."""
+    scale = min(max(1, MIN_WIDTH // max(pair.size)), MAX_WIDTH / max(pair.size))
+    width, height = (max(round(side * scale), 1) for side in pair.size)
+    views = [image for image in pair if image]
+    font = ImageFont.load_default(12)
+    sheet = Image.new("RGB", ((width + GAP) * len(views) - GAP, height), "white")
+    for number, view in enumerate(views):
+        panel = view.resize((width, height), Image.Resampling.BICUBIC).convert("RGB")
+        pen = ImageDraw.Draw(panel)
+        for box, score, label, index in zip(found.boxes, found.scores, found.labels, found.class_ids, strict=True):
+            x1, y1, x2, y2 = (box * scale + (-2, -2, 1, 1)).tolist()
+            colour, text = COLOURS[index % len(COLOURS)], f"{printable(label)} {score:.2f}"
+            pen.rectangle((x1, y1, x2, y2), outline=colour)
+            corner = max(min(x1, width - font.getlength(text)), 0), y1 - 15 if y1 >= 15 else y2 + 1
+            pen.text(corner, text, colour, font, stroke_width=1, stroke_fill="black")
+        sheet.paste(panel, (number * (width + GAP), 0))
+    return sheet

@@ -1,0 +1,59 @@
+"""The settings of a training run, which are also the flags of `rgbtdet train`."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from ..data.errors import InputError
+from ..model.config import Modality, Precision
+
+RecipeName = Literal["modern", "paper"]
+
+
+@dataclass(frozen=True)
+class TrainOptions:
+    """Train a detector, scoring it after each epoch."""
+
+    data: Path
+    """A data set in RGBTDronePerson's or VTSaR's layout."""
+    out: Path
+    """The run's folder. One that holds an earlier run is refused."""
+    model: str = "hybrid"
+    """baseline, qa2fdet, coxnet, coxnet-p2 or hybrid."""
+    backbone: str | None = None
+    """Any timm backbone with a feature pyramid. The presets have resnet50."""
+    channels: int | None = None
+    """Width of the pyramid and the head. The presets have 256."""
+    size: tuple[int, int] | None = None
+    """Width and height of the input. The presets have 640 512."""
+    epochs: int = 12
+    recipe: RecipeName = "modern"
+    """modern: AdamW with cosine decay. paper: the papers' SGD schedule."""
+    batch: int = 8
+    seed: int = 0
+    modality: Modality | None = None
+    """The views to learn from. By default, those that the data set has."""
+    pretrained: bool = True
+    """Start the backbones from ImageNet weights, which are downloaded once."""
+    lr: float | None = None
+    """Peak learning rate, in place of the recipe's."""
+    holdout: float = 0.0
+    """Pick `best` on this fraction of train, held out, and not on val. QA²FDet uses 0.1."""
+    device: str = "auto"
+    """auto, cpu, cuda or cuda:N."""
+    precision: Precision = "auto"
+    """auto is bf16 where it is native; else fp16 on a GPU and fp32 on a CPU."""
+    compile: bool | None = None
+    """Use torch.compile. By default, on a GPU."""
+
+    def check(self) -> None:
+        rules = {
+            "--epochs must be 1 or more": self.epochs >= 1,
+            "--batch must be 1 or more": self.batch >= 1,
+            "--seed must be from 0 to 2^63 - 1": 0 <= self.seed < 2**63,
+            "--lr must be above 0": self.lr is None or 0 < self.lr < math.inf,
+            "--holdout must be a fraction below 1": 0 <= self.holdout < 1,
+        }
+        if broken := [rule for rule, holds in rules.items() if not holds]:
+            raise InputError("; ".join(broken))

@@ -1,0 +1,62 @@
+"""Optimisers and learning-rate schedules."""
+
+import math
+import statistics
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+
+from ..model.detector import Detector
+from .options import RecipeName
+
+
+@dataclass(frozen=True)
+class Recipe:
+    optimiser: torch.optim.Optimizer
+    schedule: Callable[[int], float]  # The factor on the learning rate at each step.
+    max_norm: float
+
+
+def make_recipe(name: RecipeName, model: Detector, steps: int, pretrained: bool, rate: float | None = None) -> Recipe:
+    """For a run of `steps` steps. The model must be on its device."""
+    return paper(model, steps, rate) if name == "paper" else modern(model, steps, pretrained, rate)
+
+
+def warm_up(step: int, steps: int, start: float) -> float:
+    length = max(min(500, int(0.07 * steps)), 1)
+    return start + (1 - start) * min(step / length, 1)
+
+
+def paper(model: Detector, steps: int, rate: float | None) -> Recipe:
+    """QA²FDet's settings for a model with its head, and COXNet's for any other."""
+    default, start = (0.005, 1 / 3) if model.config.head == "delta" else (0.01, 0.001)
+    parameters = [p for p in model.parameters() if p.requires_grad]
+    optimiser = torch.optim.SGD(parameters, rate or default, momentum=0.9, weight_decay=1e-4, fused=True)
+
+    def schedule(step: int) -> float:
+        return warm_up(step, steps, start) * 0.1 ** sum(12 * step >= epoch * steps for epoch in (8, 11))
+
+    return Recipe(optimiser, schedule, max_norm=35)
+
+
+def modern(model: Detector, steps: int, pretrained: bool, rate: float | None) -> Recipe:
+    """AdamW with cosine decay. Biases and norms do not decay.
+
+    Adam's steps have one size whatever the weights', and pretrained weights differ tenfold in scale with how
+    they were trained. So a pretrained backbone's rate is in proportion to its typical weight.
+    """
+    rate = rate or 1e-3
+    inherited = {p for name, p in model.named_parameters() if pretrained and ".backbone." in name and p.ndim > 1}
+    typical = statistics.median([p.detach().std().item() for p in inherited] or [0])
+    groups: dict[tuple[float, float], list[torch.Tensor]] = {}
+    for p in model.parameters():
+        if p.requires_grad:
+            lr = rate * 10 * typical if p in inherited else rate
+            groups.setdefault((lr, 0.05 if p.ndim > 1 else 0), []).append(p)
+    settings = [{"params": group, "lr": lr, "weight_decay": decay} for (lr, decay), group in groups.items()]
+
+    def schedule(step: int) -> float:
+        return warm_up(step, steps, 0.01) * (0.01 + 0.99 * (1 + math.cos(math.pi * step / steps)) / 2)
+
+    return Recipe(torch.optim.AdamW(settings, fused=True), schedule, max_norm=10)
