@@ -1,0 +1,142 @@
+"""All that needs a GPU, unattended and with no network: `python -m rgbtdet.bench.gpu_check [STEP ...]`.
+
+Each step is a process of its own, stopped after `--limit` seconds, and writes its result as it ends. One that
+fails does not stop the rest. Compiled code is cached, so a step that ran out of time gets further when repeated.
+This module needs neither tyro nor pycocotools, which GPU hosts may lack.
+"""
+
+import argparse
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from dataclasses import replace
+from pathlib import Path
+
+from ..data.files import write_json
+from ..infer.terminal import say, show_table
+from ..model.config import PRESETS, miniature
+
+MODELS = ("hybrid", "qa2fdet", "coxnet")
+# In order of worth, for when time runs out.
+STEPS = (
+    "doctor",
+    "tests",
+    "kernels-1",
+    *(f"model-{name}-1" for name in MODELS),
+    "profile-hybrid",
+    *(f"train-{name}-8" for name in MODELS),
+    *(f"model-{name}-16" for name in MODELS),
+    "kernels-8",
+    "kernels-32",
+    "sanitizer",
+)
+# One step of each kind: the others differ from these only in the values that they pass.
+REHEARSAL = ("doctor", "tests", "kernels-1", "model-hybrid-1", "profile-hybrid", "train-hybrid-8", "sanitizer")
+
+
+def run_step(step: str, out: Path, records: Path, toy: bool) -> int:
+    kind, *details = step.split("-")
+    if kind in ("tests", "sanitizer"):
+        return run_tests(kind == "sanitizer", toy)
+
+    from ..model.speed import choose_speed
+    from .doctor import doctor
+    from .profile import profile
+    from .records import keep
+    from .suite import benchmark
+    from .timing import Plan
+
+    if kind == "doctor":
+        report = doctor()
+        write_json(out / "doctor.json", report)
+        return not all(row["ok"] for row in report["kernels"])
+    name = details[0] if details[0] in PRESETS else MODELS[0]
+    config, plan = PRESETS[name], Plan(choose_speed(), seconds=2)
+    if toy:
+        config = replace(miniature(config), size=(64, 64))
+        plan = Plan(replace(choose_speed(compile=True), backend="triton"), seconds=0, best_mode="default")
+    if kind == "profile":
+        shutil.rmtree(out / step, ignore_errors=True)
+        profile(config, replace(plan.ours, compile_mode=None), 1, out / step)
+        return 0
+    assert kind in ("kernels", "model", "train")
+    record = benchmark(kind, name, config, [1 if toy else int(details[-1])], plan)  # type: ignore[arg-type]
+    for row in record["rows"] if toy else ():
+        row.update({key: None for key in ("median_ms", "p95_ms", "fps", "first_result_s") if key in row})
+    say(f"Recorded in {keep(record, records)}")
+    return 0
+
+
+def run_tests(sanitized: bool, toy: bool) -> int:
+    command = [sys.executable, "-P", "-m", "pytest", "-q", "-p", "no:cacheprovider", "tests/gpu"]
+    if sanitized or toy:
+        command += ["-k", "odd_sizes and float16" if toy else "odd_sizes"]
+    environment = dict(os.environ)
+    if sanitized and not toy:
+        if not (sanitizer := shutil.which("compute-sanitizer")):
+            say("compute-sanitizer is not installed, so nothing was checked")
+            return SKIPPED
+        command = [sanitizer, "--error-exitcode", "1", *command]
+        environment["PYTORCH_NO_CUDA_MEMORY_CACHING"] = "1"  # Or an overrun lands in the allocator's own block.
+    return subprocess.run(command, env=environment, check=False).returncode
+
+
+SKIPPED = 77
+
+
+def supervise(step: str, options: argparse.Namespace) -> dict[str, object]:
+    command = [sys.executable, "-P", "-m", __spec__.name, step, "--worker", *["--toy"] * options.toy]
+    command += ["--out", str(options.out), "--records", str(options.records)]
+    log, start = options.out / f"{step}.log", time.perf_counter()
+    with log.open("wb") as file:
+        worker = subprocess.Popen(command, stdout=file, stderr=subprocess.STDOUT, start_new_session=True)
+        try:
+            result = {0: "ok", SKIPPED: "skipped"}.get(worker.wait(options.limit), "FAILED")
+        except subprocess.TimeoutExpired:
+            result = "TIMED OUT"
+        finally:
+            if worker.poll() is None:
+                os.killpg(worker.pid, signal.SIGKILL)  # With the compiler's processes.
+                worker.wait()
+    for line in log.read_text(encoding="utf-8", errors="replace").splitlines()[-40:]:
+        say(line)
+    return {"step": step, "result": result, "seconds": round(time.perf_counter() - start)}
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, epilog=f"steps: {' '.join(STEPS)}")
+    parser.add_argument("steps", nargs="*", metavar="STEP", help="by default, all")
+    parser.add_argument("--out", type=Path, default=Path("runs/gpu-check"), help="for logs, traces and the summary")
+    parser.add_argument("--records", type=Path, help="by default bench/results; with --toy, the --out folder")
+    parser.add_argument("--limit", type=float, default=570, help="seconds for each step")
+    parser.add_argument("--toy", action="store_true", help="rehearse at toy size on the CPU; no time is recorded")
+    parser.add_argument("--worker", action="store_true", help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if unknown := set(options.steps) - set(STEPS):
+        parser.error(f"no step is named {', '.join(sorted(unknown))}: choose from {' '.join(STEPS)}")
+    options.records = options.records or (options.out if options.toy else Path("bench/results"))
+    if options.worker:
+        return run_step(options.steps[0], options.out, options.records, options.toy)
+
+    if options.toy:
+        os.environ |= {"CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "1"}
+    else:
+        import torch
+
+        if not torch.cuda.is_available():
+            parser.error("PyTorch sees no GPU: rehearse on the CPU with --toy (make gpu-check TOY=1)")
+    options.out.mkdir(parents=True, exist_ok=True)
+    results = []
+    for step in options.steps or (REHEARSAL if options.toy else STEPS):
+        say(f"== {step}")
+        results.append(supervise(step, options))
+        write_json(options.out / "summary.json", results)
+    show_table(f"Logs are in {options.out}", list(results[0]), (list(row.values()) for row in results))
+    return not all(row["result"] in ("ok", "skipped") for row in results)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,3 @@
+from rgbtdet.cli import main
+
+main()

@@ -1,0 +1,74 @@
+"""The command line: parsing, and one clear message for whatever goes wrong with the input."""
+
+import ctypes
+import logging
+import os
+import platform
+import sys
+import warnings
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+import tyro
+
+from rgbtdet import commands
+from rgbtdet.data.errors import InputError, InputNotice
+from rgbtdet.infer.terminal import complain
+
+COMMANDS: dict[str, Any] = {
+    "demo": commands.Demo,
+    "train": commands.Train,
+    "eval": commands.Eval,
+    "score": commands.Score,
+    "predict": commands.Predict,
+    "info": commands.Info,
+    "doctor": commands.Doctor,
+    "bench": commands.Bench,
+    "profile": commands.Profile,
+}
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    command = tyro.extras.subcommand_cli_from_dict(
+        COMMANDS,
+        prog="rgbtdet",
+        description="Find tiny people in paired visible and thermal drone images.",
+        args=arguments,
+    )
+    keep_freed_memory()
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # The profiler logs its start and stop as errors.
+    logging.getLogger("timm").setLevel(logging.ERROR)  # It lists the classifier's weights, which no stream uses.
+    said: set[str] = set()
+
+    def note(message: Warning | str, *_: Any, **__: Any) -> None:
+        if str(message) not in said:
+            said.add(str(message))
+            complain("note", message)
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("always", InputNotice)
+        warnings.filterwarnings("ignore", module="PIL")  # What it warns of is harmless, or refused by the reader.
+        warnings.showwarning = note
+        try:
+            command.run()
+        except InputError as error:
+            _fail(error)
+        except OSError as error:
+            _fail(f"{error.filename}: {error.strerror}" if error.filename else error)
+        except KeyboardInterrupt:
+            _fail("interrupted", 130)
+
+
+def keep_freed_memory() -> None:
+    """Stop glibc from handing every large tensor back to the system, to be faulted in again on the next step.
+
+    That took a third of a training step on two CPU cores.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        for trim_threshold_or_mmap_threshold in (-1, -3):
+            ctypes.CDLL(None).mallopt(trim_threshold_or_mmap_threshold, 2**30)
+
+
+def _fail(message: object, status: int = 1) -> NoReturn:
+    complain("error", message)
+    sys.exit(status)

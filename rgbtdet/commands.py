@@ -1,0 +1,226 @@
+"""Each command's flags, and the call that it makes. PyTorch is imported late, so that --help is quick."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from tyro.conf import Positional
+
+import rgbtdet
+from rgbtdet.data.errors import InputError
+from rgbtdet.data.files import write_json
+from rgbtdet.infer.defaults import THRESHOLD
+from rgbtdet.model.config import Modality, ModelConfig, Precision, preset
+from rgbtdet.train.options import TrainOptions
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reporting:
+    json: Path | None = None
+    """Also write the figures to this file."""
+
+    def run(self) -> None:
+        if self.json:
+            paths = [path for name, path in vars(self).items() if isinstance(path, Path) and name != "json"]
+            if self.json.is_dir() or any(self.json.resolve() == path.resolve() for path in paths):
+                raise InputError(f"{self.json} is a folder, or one of this command's inputs: give --json a new file")
+        figures = self.report()
+        if self.json:
+            write_json(self.json, figures)
+
+    def report(self) -> dict[str, Any]:
+        """Do the work, show the figures and return them."""
+        raise NotImplementedError
+
+
+@dataclass(frozen=True, kw_only=True)
+class OnDevice:
+    device: str = "auto"
+    """auto, cpu, cuda or cuda:N."""
+    precision: Precision = "auto"
+    """auto is bf16 where it is native; else fp16 on a GPU and fp32 on a CPU."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class OfPreset:
+    model: str = "hybrid"
+    """baseline, qa2fdet, coxnet, coxnet-p2 or hybrid."""
+    backbone: str | None = None
+    """Any timm backbone with a feature pyramid. The presets have resnet50."""
+    channels: int | None = None
+    """Width of the pyramid and the head. The presets have 256."""
+    size: tuple[int, int] | None = None
+    """Width and height of the input. The presets have 640 512."""
+    modality: Modality = "both"
+
+    @property
+    def config(self) -> ModelConfig:
+        return preset(
+            self.model, backbone=self.backbone, channels=self.channels, size=self.size, modality=self.modality
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Demo(Reporting):
+    """Generate scenes, train a small hybrid on them, score it and draw its detections."""
+
+    out: Path | None = None
+    """By default runs/demo, or the next free name after it."""
+
+    def report(self) -> dict[str, Any]:
+        from rgbtdet.demo import demo
+
+        return demo(self.out)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Train(TrainOptions, Reporting):
+    """Train a detector, scoring it after each epoch."""
+
+    def report(self) -> dict[str, Any]:
+        from rgbtdet.train.loop import train
+
+        run = train(self)
+        return {"best": run.best, "last": run.history[-1]}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Eval(Reporting, OnDevice):
+    """Score weights on a split of a data set."""
+
+    data: Path
+    """A data set in RGBTDronePerson's or VTSaR's layout."""
+    weights: Path
+    split: str = "val"
+    protocol: Literal["tiny", "coco"] | None = None
+    """By default, the layout's own."""
+    modality: Modality | None = None
+    """The views to use. By default, those that the weights were trained on."""
+
+    def report(self) -> dict[str, Any]:
+        from rgbtdet.data.layouts import open_split
+        from rgbtdet.eval.evaluate import evaluate
+        from rgbtdet.eval.report import show_scores
+
+        detector = rgbtdet.load(self.weights, device=self.device, precision=self.precision, compile=False)
+        views = detector.usable(ModelConfig(modality=self.modality or detector.config.modality).views)
+        split = open_split(self.data, self.split, views)
+        scores = evaluate(detector, split, self.protocol)
+        show_scores(f"{len(split.frames)} frames of {self.split}, {self.protocol or split.layout.protocol}", scores)
+        return scores
+
+
+@dataclass(frozen=True, kw_only=True)
+class Score(Reporting):
+    """Score saved detections against labels, both in COCO's form."""
+
+    labels: Path
+    detections: Path
+    protocol: Literal["tiny", "coco"]
+
+    def report(self) -> dict[str, Any]:
+        from rgbtdet.eval.files import score_files
+        from rgbtdet.eval.report import show_scores
+
+        scores = score_files(self.labels, self.detections, self.protocol)
+        show_scores(f"{self.detections}, {self.protocol}", scores)
+        return scores
+
+
+@dataclass(frozen=True, kw_only=True)
+class Predict(Reporting, OnDevice):
+    """Search images, and write detections.json and a picture of each frame with its boxes."""
+
+    folder: Positional[Path | None] = None
+    """A folder that holds visible/ and thermal/ (or rgb/ and ir/)."""
+    visible: Path | None = None
+    """An image, or a folder of them."""
+    thermal: Path | None = None
+    """An image, or a folder of them. Folders are paired by file name."""
+    weights: Path
+    out: Path
+    threshold: float = THRESHOLD
+    """The lowest score that is reported."""
+    pictures: bool = True
+    """Draw each frame."""
+
+    def report(self) -> dict[str, Any]:
+        from rgbtdet.infer.job import find_inputs, predict
+
+        inputs = find_inputs(self.folder, self.visible, self.thermal)
+        detector = rgbtdet.load(self.weights, device=self.device, precision=self.precision, compile=False)
+        return predict(detector, inputs, self.out, self.threshold, self.pictures)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Info(Reporting, OfPreset):
+    """Count a preset's parameters and arithmetic, by module."""
+
+    def report(self) -> dict[str, Any]:
+        from rgbtdet.bench.cost import cost, show_cost
+
+        figures = cost(self.config)
+        show_cost(self.model, self.config, figures)
+        return figures
+
+
+@dataclass(frozen=True, kw_only=True)
+class Doctor(Reporting):
+    """Show versions and the device, and check each kernel against its reference."""
+
+    def report(self) -> dict[str, Any]:
+        _interpret_without_gpu()
+        from rgbtdet.bench.doctor import doctor
+
+        figures = doctor()
+        if failed := [row["name"] for row in figures["kernels"] if row["ok"] is False]:
+            if self.json:
+                write_json(self.json, figures)
+            raise InputError(f"{', '.join(failed)} failed the check: use --device cpu, and report the table above")
+        return figures
+
+
+@dataclass(frozen=True, kw_only=True)
+class Bench(Reporting, OfPreset, OnDevice):
+    """Time the kernels, a model's inference or its training step: eager, compiled and ours."""
+
+    what: Positional[Literal["kernels", "model", "train"]]
+    batch: tuple[int, ...] | None = None
+    """Batch sizes. By default 1 (and more on a GPU); 8 for training."""
+    variants: tuple[Literal["eager", "compiled", "ours"], ...] = ("eager", "compiled", "ours")
+    """Leaving out `compiled` saves minutes of compilation."""
+    seconds: float = 5.0
+    """About how long to time each model row."""
+
+    def report(self) -> dict[str, Any]:
+        from rgbtdet.bench.suite import benchmark
+        from rgbtdet.bench.timing import Plan
+        from rgbtdet.model.speed import choose_speed
+
+        plan = Plan(choose_speed(self.device, self.precision), self.variants, self.seconds)
+        return benchmark(self.what, self.model, self.config, self.batch, plan)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Profile(Reporting, OfPreset, OnDevice):
+    """Write a torch.profiler trace with a range per paper module, and list the costliest operations."""
+
+    out: Path
+    batch: int = 1
+    compile: bool = False
+    """Profile the compiled model, in which the modules' ranges no longer exist."""
+
+    def report(self) -> dict[str, Any]:
+        from rgbtdet.bench.profile import profile
+        from rgbtdet.model.speed import choose_speed
+
+        return profile(self.config, choose_speed(self.device, self.precision, self.compile), self.batch, self.out)
+
+
+def _interpret_without_gpu() -> None:
+    """Triton reads this when it is imported."""
+    import torch
+
+    if not torch.cuda.is_available():
+        os.environ["TRITON_INTERPRET"] = "1"
