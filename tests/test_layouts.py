@@ -1,0 +1,162 @@
+import json
+import shutil
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from rgbtdet import InputError, InputNotice
+from rgbtdet.data.labels import Labels, read_coco, read_yolo
+from rgbtdet.data.layouts import open_split
+
+CLEAN = "0 0.5 0.5 0.25 0.5\n1 0.1 0.2 0.1 0.1\n"
+
+
+@pytest.fixture
+def coco(scenes, tmp_path):
+    return shutil.copytree(scenes, tmp_path / "visible vol é" / "visible")
+
+
+@pytest.fixture
+def yolo(scenes, tmp_path):
+    root = tmp_path / "yolo"
+    shutil.copytree(scenes / "val/visible", root / "rgb/val")
+    shutil.copytree(scenes / "val/thermal", root / "ir/val")
+    (root / "labels/val").mkdir(parents=True)
+    for frame in open_split(scenes, "val").frames:
+        boxes = frame.labels.boxes / (96, 64, 96, 64)
+        rows = np.c_[frame.labels.classes, (boxes[:, :2] + boxes[:, 2:]) / 2, boxes[:, 2:] - boxes[:, :2]]
+        np.savetxt(root / f"labels/val/{frame.paths.main.stem}.txt", rows, "%.8f")
+    return root
+
+
+def boxes_of(split):
+    return np.vstack([frame.load().labels.boxes for frame in split.frames])
+
+
+def edit(path, change):
+    content = json.loads(path.read_text())
+    change(content)
+    path.write_text(json.dumps(content))
+
+
+def test_both_layouts_give_the_same_boxes(coco, yolo):
+    first, second = open_split(coco, "val"), open_split(yolo, "val")
+    assert (first.layout.protocol, second.layout.protocol) == ("tiny", "coco")
+    assert first.classes == second.classes == ("person",)
+    np.testing.assert_allclose(boxes_of(first), boxes_of(second), atol=1e-4)
+
+
+def test_untidy_folders(coco, scenes):
+    folder = (coco / "val/visible").rename(coco / "val/Visible")
+    (folder / "00000.jpg").rename(folder / "00000.JPG")
+    Image.open(folder / "00001.jpg").save(folder / "00001.png")
+    (folder / "00001.jpg").unlink()
+    for litter in ("._00002.jpg", "Thumbs.db"):
+        (folder / litter).write_bytes(b"\0")
+    (coco / "annotations").mkdir()
+    labels = (coco / "val_thermal.json").rename(coco / "annotations/val_thermal.json")
+    edit(labels, lambda x: x["images"][0].update(file_name="D:\\set\\val\\thermal\\00000.jpg", width=1, height=1))
+    np.testing.assert_array_equal(boxes_of(open_split(coco, "val")), boxes_of(open_split(scenes, "val")))
+
+
+def test_a_missing_partner_shifts_no_pair(yolo):
+    (yolo / "rgb/val/00001.jpg").unlink()
+    with pytest.warns(InputNotice, match="00001"):
+        frames = open_split(yolo, "val").frames
+    assert [(x.paths.visible.stem, x.paths.thermal.stem) for x in frames] == [(f"0000{i}",) * 2 for i in (0, 2, 3)]
+
+
+def test_one_view(coco):
+    shutil.rmtree(coco / "val/visible")
+    assert open_split(coco, "val").views == ("thermal",)
+    with pytest.raises(InputError, match="visible does not exist"):
+        open_split(coco, "val", ["visible", "thermal"])
+
+
+def test_boxes_follow_a_larger_visible_view_that_is_used_alone(coco):
+    for path in (coco / "val/visible").iterdir():
+        Image.open(path).resize((192, 128)).save(path)
+    visible, thermal = (boxes_of(open_split(coco, "val", [view])) for view in ("visible", "thermal"))
+    np.testing.assert_allclose(visible, 2 * thermal)
+
+
+def test_classes_are_matched_by_name(coco):
+    def renumber(content):
+        content["categories"] = [{"id": 1, "name": "rider"}, {"id": 9, "name": "Person"}]
+        for annotation in content["annotations"]:
+            annotation["category_id"] = 9
+
+    edit(coco / "val_thermal.json", renumber)
+    split = open_split(coco, "val")
+    assert {int(c) for frame in split.with_classes(["person", "car"]).frames for c in frame.labels.classes} == {0}
+    with pytest.raises(InputError, match="has boxes of Person"):
+        split.with_classes(["car"])
+
+
+def test_an_unknown_layout_says_what_was_looked_for_and_found(tmp_path):
+    (tmp_path / "pictures").mkdir()
+    with pytest.raises(InputError, match=r"Looked for .*val_thermal.json.*labels/val.*Found pictures/"):
+        open_split(tmp_path, "val")
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        CLEAN.replace("\n", "\r\n"),
+        "\ufeff" + CLEAN,
+        "\n" + CLEAN.replace("\n", " \n\n"),
+        CLEAN.replace(" ", "\t").strip(),
+        CLEAN.replace("0 0.5", "0.0 5e-1"),
+    ],
+)
+def test_yolo_files_as_people_save_them(tmp_path, text):
+    (tmp_path / "a.txt").write_bytes(text.encode())
+    labels = read_yolo(tmp_path / "a.txt", ["a", "b"]).in_image((200, 100))[0]
+    np.testing.assert_allclose(labels.boxes, [[75, 25, 125, 75], [10, 15, 30, 25]])
+    assert labels.classes.tolist() == [0, 1]
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("0 320 240 12 20", "pixels"),
+        ("2 0.5 0.5 0.1 0.1", "class 2"),
+        ("0.5 0.5 0.5 0.1 0.1", "class 0.5"),
+        ("0 nan 0.5 0.1 0.1", "not a finite"),
+        ("0 0,5 0,5 0,1 0,1", "0,5"),
+        ("0 0.5 0.5 0.1", "expected 5"),
+    ],
+)
+def test_bad_yolo_lines_are_named(tmp_path, line, cause):
+    (tmp_path / "a.txt").write_text(CLEAN + line)
+    with pytest.raises(InputError, match=f"a.txt, line 3: .*{cause}"):
+        read_yolo(tmp_path / "a.txt", ["a", "b"])
+
+
+def test_repairs_are_counted():
+    boxes = [(1, 1, 5, 5), (1, 1, 5, 5), (3, 3, 3, 8), (8, 8, 14, 9), (20, 20, 30, 30)]
+    labels, repairs = Labels.from_rows([(*box, 0, 16, 0, 0) for box in boxes]).in_image((10, 10))
+    assert labels.boxes.tolist() == [[1, 1, 5, 5], [8, 8, 10, 9]]
+    assert labels.areas.tolist() == [16, 2]
+    assert repairs == {"empty": 2, "repeated": 1, "clipped": 1}
+
+
+def test_any_altered_coco_file_is_read_or_refused_by_name(scenes, tmp_path):
+    rng, path, refused = np.random.default_rng(0), tmp_path / "a.json", 0
+    junk = [None, [], {}, "x", -1, 1e400, 10**400, [[1]], [1, 2, 3, "x"], True]
+    for _ in range(400):
+        content = json.loads((scenes / "val_thermal.json").read_text())
+        entries = content[rng.choice(["images", "categories", "annotations"])]
+        place, value = rng.integers(len(entries)), junk[rng.integers(len(junk))]
+        if rng.random() < 0.2:
+            entries[place] = value
+        else:
+            entries[place][rng.choice(list(entries[place]))] = value
+        path.write_text(json.dumps(content))
+        try:
+            assert all(np.isfinite(labels.boxes).all() for labels in read_coco(path).labels.values())
+        except InputError as error:
+            assert "a.json" in str(error)
+            refused += 1
+    assert 100 < refused < 400
