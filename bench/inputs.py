@@ -13,6 +13,7 @@ from ..data.scenes import generate
 from ..infer.select import SCORING
 from ..model.config import ModelConfig
 from ..model.detector import Detector
+from ..model.speed import Speed
 
 CANDIDATES = 300  # Scores above the threshold in each frame: a realistic load for NMS.
 
@@ -26,6 +27,14 @@ def random_frames(config: ModelConfig, batch: int, device: torch.device) -> Fram
         for view, channels in (("visible", 3), ("thermal", 1))
     )
     return Frames(visible, thermal, torch.tensor([config.size] * batch, device=device))
+
+
+def laid_out(frames: Frames, speed: Speed) -> Frames:
+    """Planar for a variant that is not channels-last: PyTorch follows its input's format."""
+    if speed.channels_last:
+        return frames
+    visible, thermal = (x if x is None else x.clone(memory_format=torch.contiguous_format) for x in frames[:2])
+    return Frames(visible, thermal, frames.extent)
 
 
 def scene_batches(config: ModelConfig, batch: int, count: int, device: torch.device) -> list[tuple[Frames, Targets]]:

@@ -15,7 +15,7 @@ from ..infer.select import SCORING
 from ..model.config import ModelConfig
 from .cases import error_ratio
 from .cost import cost
-from .inputs import random_frames, random_model
+from .inputs import laid_out, random_frames, random_model
 from .timing import Plan, Row, interleaved, require_agreement, warm_up
 
 # Of the outputs' own spread, after a hundred layers of rounding. Float32 convolutions use TF32 on a GPU.
@@ -35,7 +35,7 @@ def model_rows(name: str, config: ModelConfig, batches: Sequence[int], plan: Pla
             calls[variant] = _searcher(predictor, inputs)
             with torch._inductor.config.patch(freezing=variant == "compiled"):
                 facts[variant] = warm_up(calls[variant], predictor.model, plan.device)
-                error = dense_error(predictor.dense(inputs[0])[:2], expected)
+                error = dense_error(predictor.dense(laid_out(inputs[0], predictor.speed))[:2], expected)
             require_agreement(name, variant, error, TOLERANCE[predictor.speed.dtype])
             facts[variant]["error"] = error
         for variant, row in interleaved(calls, plan.device, plan.seconds).items():
@@ -44,7 +44,7 @@ def model_rows(name: str, config: ModelConfig, batches: Sequence[int], plan: Pla
 
 
 def _searcher(predictor: Predictor, inputs: list[Frames]) -> Callable[[], Any]:
-    turns = cycle(inputs)
+    turns = cycle([laid_out(frames, predictor.speed) for frames in inputs])
     return lambda: predictor.search(next(turns), SCORING)
 
 

@@ -83,11 +83,12 @@ def interleaved[K](
     """Time warm calls in turn, so that drift in the machine touches all alike."""
     times: dict[K, list[float]] = {name: [] for name in calls}
     end = time.perf_counter() + seconds * len(calls)
-    for done in range(MAX_ROUNDS):
-        if done >= MIN_ROUNDS and time.perf_counter() > end:
-            break
-        for name, call in calls.items():
-            times[name].append(clock(call, device))
+    with torch.compiler.set_stance("fail_on_recompile"):
+        for done in range(MAX_ROUNDS):
+            if done >= MIN_ROUNDS and time.perf_counter() > end:
+                break
+            for name, call in calls.items():
+                times[name].append(clock(call, device))
     return {
         name: {"median_ms": float(np.median(x)), "p95_ms": float(np.percentile(x, 95)), "rounds": len(x)}
         for name, x in times.items()

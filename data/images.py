@@ -87,10 +87,10 @@ def _open(source: Source, view: str) -> Image.Image:
         raise InputError(f"{name} is a {type(source).__name__}: give a path, a PIL image, an array or a tensor")
     try:
         if isinstance(source, Image.Image):
-            image = _upright(source, name)
+            image = _upright(source, name, view)
         else:
             with Image.open(source, formats=FORMATS) as file:
-                image = _upright(file, name)
+                image = _upright(file, name, view)
     except InputError:
         raise
     except FileNotFoundError as error:
@@ -101,13 +101,16 @@ def _open(source: Source, view: str) -> Image.Image:
         cause = "not a JPEG, PNG, TIFF, BMP or WebP" if isinstance(error, Image.UnidentifiedImageError) else error
         raise InputError(f"{name} is not a readable image ({cause}): copy it again, or remove it") from error
     if image.mode == "F" or image.mode.startswith("I"):
-        return Image.fromarray(window(np.asarray(image)))
+        return Image.fromarray(_eight_bit(np.asarray(image)))
     return image if image.mode in ("L", "RGB") else image.convert("RGBA").convert("RGB")
 
 
-def _upright(image: Image.Image, name: str) -> Image.Image:
+def _upright(image: Image.Image, name: str, view: str) -> Image.Image:
     if image.width * image.height > MAX_PIXELS:
         raise _too_large(name)
+    # Pillow keeps only the high byte of such files, which leaves a thermal frame a few grey levels.
+    if view == "thermal" and len(image.getbands()) > 1 and ";16" in str(getattr(image, "tile", "")):
+        raise InputError(f"{name} has 16 bits in each of several channels: save it with one channel")
     return ImageOps.exif_transpose(image)
 
 
@@ -129,14 +132,22 @@ def _from_array(array: np.ndarray, view: str) -> Image.Image:
     if array.shape[0] * array.shape[1] > MAX_PIXELS:
         raise _too_large(name)
     array = array[..., :3]
-    if array.dtype != np.uint8:
-        if array.dtype.kind == "f" and array.min() >= 0 and array.max() <= 1:
-            array = np.rint(array * 255).astype(np.uint8)
-        elif view == "thermal":
-            array = window(array)
-        else:
-            raise InputError(f"{name} is {array.dtype}: give uint8, or floats from 0 to 1")
+    if view == "thermal":
+        array = _eight_bit(array)
+    elif array.dtype.kind == "f" and array.min() >= 0 and array.max() <= 1:
+        array = np.rint(array * 255).astype(np.uint8)
+    elif array.dtype != np.uint8:
+        raise InputError(f"{name} is {array.dtype}: give uint8, or floats from 0 to 1")
     return Image.fromarray(array[..., 0] if array.shape[2] == 1 else array)
+
+
+def _eight_bit(values: np.ndarray) -> np.ndarray:
+    """Windowed, unless the values are 8-bit already or were only divided by 255."""
+    if values.dtype.kind == "f" and values.min() >= 0 and values.max() <= 1:
+        levels = np.rint(values * 255)
+        if np.allclose(levels, values * 255, rtol=0, atol=0.01):
+            return levels.astype(np.uint8)
+    return values if values.dtype == np.uint8 else window(values)
 
 
 def _is_colourful(image: Image.Image) -> bool:

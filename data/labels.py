@@ -53,7 +53,10 @@ class Labels:
         return Labels(boxes[keep], self.classes[keep], areas[keep], self.crowd[keep], self.ignored[keep]), +repairs
 
     def renumbered(self, numbers: np.ndarray) -> Self:
-        return replace(self, classes=numbers[self.classes])
+        """With class c as `numbers[c]`, and without the boxes for which that is negative."""
+        classes = numbers[self.classes]
+        kept = {name: getattr(self, name)[classes >= 0] for name in ("boxes", "areas", "crowd", "ignored")}
+        return replace(self, classes=classes[classes >= 0], **kept)
 
 
 class Coco(NamedTuple):

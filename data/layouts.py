@@ -69,11 +69,13 @@ class Split:
         known = {fold_class(name): number for number, name in enumerate(classes)}
         numbers = np.array([known.get(fold_class(name), -1) for name in self.classes])
         used = {int(label) for frame in self.frames for label in frame.labels.classes}
-        if unknown := [self.classes[label] for label in sorted(used) if numbers[label] < 0]:
+        unknown = [self.classes[label] for label in sorted(used) if numbers[label] < 0]
+        if used and len(unknown) == len(used):
             raise InputError(
                 f"{self.source} has boxes of {', '.join(unknown)}, but the model's classes are "
                 f"{', '.join(classes)}: use the same class names in both"
             )
+        _left_out(unknown, f"classes of {self.source} are unknown to the model")
         frames = [frame._replace(labels=frame.labels.renumbered(numbers)) for frame in self.frames]
         return replace(self, classes=tuple(classes), frames=frames)
 

@@ -14,7 +14,7 @@ class QPE(nn.Module):
     def __init__(self, channels: int, classes: int, coding: BoxCoding) -> None:
         super().__init__()
         self.classify, self.regress = output_layers(channels, classes, coding)
-        self.quality = initialised(conv(coding.width + classes, 1, 3), std=0.001)
+        self.quality = initialised(conv(coding.width + classes, 1, 3), std=0.001, bias=-3)  # Nearly every target is 0.
 
     def forward(self, f: Tensor) -> Maps:
         logits, regression = self.classify(f), self.regress(f)  # Eq. 15

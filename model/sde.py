@@ -47,11 +47,12 @@ class DetailGate(nn.Module):
     def __init__(self, image_channels: int, channels: int, factor: int, semantic: bool) -> None:
         super().__init__()
         self.factor = factor
-        self.lift = conv(image_channels, channels)
+        # A 1x1 convolution, as a matrix product: from one channel, a convolution's output would be planar.
+        self.lift = nn.Linear(image_channels, channels)
         self.phi = normed(conv(channels, channels, bias=False), nn.ReLU()) if semantic else None
 
     def forward(self, f: Tensor, detail: Tensor, deep: Tensor) -> Tensor:
-        logits = self.lift(detail)
+        logits = self.lift(detail.movedim(1, -1)).movedim(-1, 1)
         if self.phi is not None:
             logits = logits + enlarged(self.phi(deep), self.factor, f)
         return f * logits.sigmoid()

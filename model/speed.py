@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch._functorch.config
 from torch import nn
 
 from .. import kernels
@@ -55,14 +56,19 @@ def accelerate(model: nn.Module, run: Callable[..., Any], speed: Speed) -> Calla
     """
     layout = torch.channels_last if speed.channels_last else torch.contiguous_format
     model.to(speed.device, memory_format=layout)  # type: ignore[call-overload]
+    half = speed.dtype != torch.float32
     if speed.compile_mode:
         run = torch.compile(run, mode=speed.compile_mode, dynamic=False)
 
     def call(*arguments: Any) -> Any:
         if speed.compile_mode:
             torch.compiler.cudagraph_mark_step_begin()
-        half = speed.dtype != torch.float32
-        with kernels.backend(speed.backend), torch.autocast(speed.device.type, speed.dtype if half else None, half):
+        with (
+            kernels.backend(speed.backend),
+            torch.autocast(speed.device.type, speed.dtype if half else None, half),
+            # Backward passes run outside autocast, and the compiler assumes the opposite unless told.
+            torch._functorch.config.patch(backward_pass_autocast="off"),
+        ):
             return run(*arguments)
 
     return call

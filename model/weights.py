@@ -25,6 +25,8 @@ class Weights(NamedTuple):
 
 
 def save_weights(path: Path, weights: Weights) -> None:
+    if not _is_finite(weights.model):
+        raise InputError(f"the weights stopped being finite, so {path} is left as it was: lower --lr")
     header = {
         "format_version": FORMAT_VERSION,
         "config": asdict(weights.model.config),
@@ -60,6 +62,10 @@ def load_weights(path: Path) -> Weights:
         raise InputError(f"{path} cannot be loaded: {error}") from error
     except (AttributeError, KeyError, RuntimeError, TypeError, ValueError) as error:
         raise InputError(f"{path} is damaged, for its tensors and its header disagree: {remedy}") from error
-    if not 1 <= weights.max_scale < math.inf or not all(x.sum().isfinite() for x in model.state_dict().values()):
+    if not 1 <= weights.max_scale < math.inf or not _is_finite(model):
         raise InputError(f"{path} is damaged, for it holds impossible values: {remedy}")
     return weights
+
+
+def _is_finite(model: Detector) -> bool:
+    return all(x.sum().isfinite() for x in model.state_dict().values())

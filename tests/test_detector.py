@@ -73,6 +73,23 @@ def test_a_frame_does_not_depend_on_its_batch(name):
         torch.testing.assert_close(alone.boxes[0], together.boxes[i], atol=1e-3, rtol=0)
 
 
+@pytest.mark.parametrize("modality", ["both", "thermal"])
+@pytest.mark.parametrize("name", ["qa2fdet", "hybrid"])
+def test_features_stay_channels_last(name, modality):
+    """The kernels' loads are coalesced in that format, and convolutions need no copy."""
+    model, planar = Detector(small(name, modality=modality)).to(memory_format=torch.channels_last), []
+    for path, layer in model.named_modules():
+
+        def note(layer, inputs, output, path=path):
+            if any(x.shape[1] > 3 and x.stride(1) != 1 and x[0, 0].numel() > 1 for x in (*inputs, output)):
+                planar.append(path)
+
+        if isinstance(layer, torch.nn.Conv2d):
+            layer.register_forward_hook(note)
+    model(random_frames(model.config, 2, CPU))
+    assert planar == []
+
+
 def test_input_is_normalised_and_then_padded_with_zeros():
     stream = Detector(small("baseline")).streams["visible"]
     image = stream.normalise(torch.full((1, 3, 40, 70), 255, dtype=torch.uint8), torch.tensor([[60, 30]]))

@@ -1,4 +1,6 @@
 import io
+import struct
+import zlib
 
 import numpy as np
 import pytest
@@ -39,6 +41,18 @@ def test_deep_thermal_is_windowed_alike_from_files_and_arrays(tmp_path, name):
     pixels = thermal_of(tmp_path / name)
     np.testing.assert_allclose(pixels, (counts - 7000.0) * 0.255, atol=1)
     np.testing.assert_array_equal(pixels, thermal_of(counts))
+    np.testing.assert_allclose(pixels, thermal_of(counts / 65535), atol=1)
+
+
+def test_deep_thermal_in_three_channels_is_not_cut_to_its_high_byte(tmp_path):
+    def chunk(kind, content):
+        return struct.pack(">I", len(content)) + kind + content + struct.pack(">I", zlib.crc32(kind + content))
+
+    header, row = struct.pack(">2I5B", 1, 1, 16, 2, 0, 0, 0), struct.pack(">B3H", 0, 7500, 7500, 7500)
+    chunks = chunk(b"IHDR", header) + chunk(b"IDAT", zlib.compress(row)) + chunk(b"IEND", b"")
+    (tmp_path / "a.png").write_bytes(b"\x89PNG\r\n\x1a\n" + chunks)
+    with pytest.raises(InputError, match="save it with one channel"):
+        thermal_of(tmp_path / "a.png")
 
 
 def test_celsius_with_a_nan_and_constant_frames(tmp_path):

@@ -94,6 +94,14 @@ def test_classes_are_matched_by_name(coco):
         split.with_classes(["car"])
 
 
+def test_classes_that_the_model_lacks_are_left_out_with_a_notice(yolo):
+    (yolo / "classes.txt").write_text("person\ncar\n")
+    (yolo / "labels/val/00000.txt").write_text(CLEAN)
+    with pytest.warns(InputNotice, match="unknown to the model.*car"):
+        labels = open_split(yolo, "val").with_classes(["rider", "person"]).frames[0].labels
+    assert (labels.classes.tolist(), len(labels.boxes)) == ([1], 1)
+
+
 def test_an_unknown_layout_says_what_was_looked_for_and_found(tmp_path):
     (tmp_path / "pictures").mkdir()
     with pytest.raises(InputError, match=r"Looked for .*val_thermal.json.*labels/val.*Found pictures/"):

@@ -21,7 +21,7 @@ def test_equations_5_to_7_gate_by_detail_and_semantics():
     f, detail, deep = maps((4, 7, 6), (3, 7, 6), (4, 2, 2))
     semantic = relu(oracle.batch_norm(conv(deep, gate.phi[0]), gate.phi[1]))
     upsampled = np.kron(semantic, np.ones((4, 4)))[:, :7, :6]
-    same(gate, (f, detail, deep), f * expit(upsampled + conv(detail, gate.lift)))
+    same(gate, (f, detail, deep), f * expit(upsampled + np.apply_along_axis(oracle.linear, 0, detail, gate.lift)))
 
 
 @pytest.mark.parametrize("size", [(8, 16), (10, 11)])

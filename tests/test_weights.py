@@ -74,6 +74,14 @@ def test_altered_weights_are_refused(weights, tmp_path, damage, cause):
         load_weights(tmp_path / "bad")
 
 
+def test_diverged_weights_replace_no_file(weights, tmp_path):
+    model = load_weights(weights).model
+    model.head.scales.data[0] = torch.inf
+    with pytest.raises(InputError, match="stopped being finite"):
+        save_weights(tmp_path / "last", Weights(model, 1.0, {}))
+    assert not list(tmp_path.iterdir())
+
+
 def test_other_files_are_refused(weights, tmp_path):
     (tmp_path / "cut").write_bytes(weights.read_bytes()[:-100])
     torch.save({"weight": torch.zeros(1)}, tmp_path / "pickle")

@@ -46,7 +46,7 @@ def modern(model: Detector, steps: int, pretrained: bool, rate: float | None) ->
     Adam's steps have one size whatever the weights', and pretrained weights differ tenfold in scale with how
     they were trained. So a pretrained backbone's rate is in proportion to its typical weight.
     """
-    rate = rate or 1e-3
+    rate = rate or 5e-4
     inherited = {p for name, p in model.named_parameters() if pretrained and ".backbone." in name and p.ndim > 1}
     typical = statistics.median([p.detach().std().item() for p in inherited] or [0])
     groups: dict[tuple[float, float], list[torch.Tensor]] = {}
@@ -59,4 +59,4 @@ def modern(model: Detector, steps: int, pretrained: bool, rate: float | None) ->
     def schedule(step: int) -> float:
         return warm_up(step, steps, 0.01) * (0.01 + 0.99 * (1 + math.cos(math.pi * step / steps)) / 2)
 
-    return Recipe(torch.optim.AdamW(settings, fused=True), schedule, max_norm=10)
+    return Recipe(torch.optim.AdamW(settings, betas=(0.9, 0.98), fused=True), schedule, max_norm=10)
