@@ -37,4 +37,5 @@ def doctor() -> dict[str, Any]:
         ["kernel", "result", "error ratio"],
         ([row["name"], verdicts[row["ok"]], row["detail"]] for row in rows),
     )
-    return {**facts, "kernels": rows}
+    place = {key: facts.pop(key) for key in ("device", "commit", "date")}
+    return {**place, "versions": facts, "kernels": rows}

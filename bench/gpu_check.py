@@ -57,7 +57,10 @@ def run_step(step: str, out: Path, records: Path, toy: bool) -> int:
     config, plan = PRESETS[name], Plan(choose_speed(), seconds=2)
     if toy:
         config = replace(miniature(config), size=(64, 64))
-        plan = Plan(replace(choose_speed(compile=True), backend="triton"), seconds=0, best_mode="default")
+        # Training graphs are traced, but not built: that takes a CPU many minutes, and has a test of its own.
+        compiler = "aot_eager" if kind == "train" else "inductor"
+        ours = replace(choose_speed(compile=True), backend="triton", compiler=compiler)
+        plan = Plan(ours, seconds=0, best_mode="default")
     if kind == "profile":
         shutil.rmtree(out / step, ignore_errors=True)
         profile(config, replace(plan.ours, compile_mode=None), 1, out / step)

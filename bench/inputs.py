@@ -54,14 +54,15 @@ def scene_batches(config: ModelConfig, batch: int, count: int, device: torch.dev
 
 @torch.no_grad()
 def random_model(config: ModelConfig) -> Detector:
-    """Random weights that behave as trained ones do: no branch is zero, and some hundreds of scores pass."""
+    """Random weights that behave as trained ones do: no branch is zero, logits spread by 1, and hundreds pass."""
     torch.manual_seed(0)
     model = Detector(config)
     for name, parameter in model.named_parameters():
         if name.endswith("weight") and not parameter.any():
             nn.init.normal_(parameter, *((0.2, 0.02) if parameter.ndim == 1 else (0, 0.02)))
     frames = random_frames(config, 1, torch.device("cpu"))
-    logits = model.eval()(frames).head.logits.flatten()
+    model.head.classify.weight /= model.eval()(frames).head.logits.std()
+    logits = model(frames).head.logits.flatten()
     passing = logits.topk(min(CANDIDATES, len(logits) // 10)).values[-1]
     assert model.head.classify.bias is not None
     model.head.classify.bias += math.log(SCORING.threshold / (1 - SCORING.threshold)) - passing

@@ -4,7 +4,7 @@ import json
 import tempfile
 import time
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -34,7 +34,7 @@ class Plan:
         if variant == "eager":
             return Speed(self.device, backend="reference", channels_last=False)
         if variant == "compiled":
-            return Speed(self.device, self.ours.dtype, "reference", compile_mode=self.best_mode)
+            return replace(self.ours, backend="reference", compile_mode=self.best_mode)
         return self.ours
 
 

@@ -10,7 +10,6 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor
 
@@ -36,7 +35,10 @@ def haar_merge(visible: Tensor, low: Tensor, gate: Tensor) -> Tensor:
 
 def dwt(x: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """The orthonormal Haar bands LL, LH, HL and HH."""
-    x = F.pad(widen(x), (0, x.shape[-1] % 2, 0, x.shape[-2] % 2), mode="replicate")
+    x = widen(x)
+    for axis in (-2, -1):
+        if x.shape[axis] % 2:  # Not F.pad: torch 2.11 cannot compile its channels-last backward.
+            x = torch.cat([x, x.narrow(axis, -1, 1)], axis)
     a, b, c, d = rearrange(x / 2, "b c (h i) (w j) -> (i j) b h w c", i=2, j=2).movedim(-1, 2)
     return a + b + c + d, a + b - c - d, a - b + c - d, a - b - c + d
 

@@ -88,6 +88,7 @@ def _neighbourhood(
 
 @jit
 def _softmax(q: tl.tensor, keys: tl.tensor, exists: tl.tensor, scale: tl.tensor) -> tl.tensor:
+    """Eq. 12."""
     logits = tl.where(exists, tl.sum(q * keys, 1, keep_dims=True) * scale, float("-inf"))
     weights = tl.exp(logits - tl.max(logits))
     return weights / tl.sum(weights)

@@ -23,21 +23,29 @@ class Assignment(NamedTuple):
     classes: Tensor  # (B, N)
 
 
-def assign(predictions: Predictions, grid: Grid, targets: Targets, rule: Literal["atss", Similarity]) -> Assignment:
-    """`atss` is the stock rule, which judges the anchors alone by IoU."""
+def assign(
+    predictions: Predictions,
+    grid: Grid,
+    targets: Targets,
+    rule: Literal["atss", Similarity],
+    warming_up: Tensor | None = None,
+) -> Assignment:
+    """`atss` is the stock rule, which judges the anchors alone by IoU.
+
+    It also applies while `warming_up` is true. That is a tensor, so that its change compiles nothing anew.
+    """
     batch, cells, _ = predictions.boxes.shape
     image = torch.arange(batch, device=targets.boxes.device)[:, None]
     candidates = grid.nearest(centres(targets.boxes), CANDIDATES)  # (B, G, K)
     truth, anchors = targets.boxes[:, :, None], grid.anchors[candidates]
-    inside = contains(truth, grid.centres[candidates])
-    if rule == "atss":
-        quality = iou(anchors, truth)
-    else:
+    quality, inside = iou(anchors, truth), contains(truth, grid.centres[candidates])
+    if rule != "atss":
         predicted = predictions.boxes.detach()[image[..., None], candidates]
         probability = predictions.logits.detach()[image[..., None], candidates, targets.classes[..., None]].sigmoid()
         similarity = SIMILARITIES[rule](anchors, truth).maximum(SIMILARITIES[rule](predicted, truth))  # Eq. 8
-        quality = probability**0.2 * similarity**0.8
-        inside = inside | contains(truth, centres(predicted))
+        stock = inside.new_zeros(()) if warming_up is None else warming_up
+        quality = torch.where(stock, quality, probability**0.2 * similarity**0.8)
+        inside = inside | (contains(truth, centres(predicted)) & ~stock)
     good = quality >= quality.mean(-1, keepdim=True) + quality.std(-1, keepdim=True)
     claims = torch.where(good & inside & targets.counted[..., None], quality, -1.0).flatten(1)
 

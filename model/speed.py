@@ -22,6 +22,7 @@ class Speed:
     backend: kernels.Backend = "auto"
     channels_last: bool = True
     compile_mode: str | None = None  # A mode of torch.compile, or None to run eagerly.
+    compiler: str = "inductor"
 
 
 def choose_speed(device: str = "auto", precision: Precision = "auto", compile: bool | None = None) -> Speed:
@@ -58,7 +59,7 @@ def accelerate(model: nn.Module, run: Callable[..., Any], speed: Speed) -> Calla
     model.to(speed.device, memory_format=layout)  # type: ignore[call-overload]
     half = speed.dtype != torch.float32
     if speed.compile_mode:
-        run = torch.compile(run, mode=speed.compile_mode, dynamic=False)
+        run = torch.compile(run, backend=speed.compiler, mode=speed.compile_mode, dynamic=False)
 
     def call(*arguments: Any) -> Any:
         if speed.compile_mode:

@@ -104,6 +104,9 @@ def test_assignment_follows_the_rule(rule):
     targets = Targets(random_boxes(3, 12), torch.randint(2, (3, 12)), counted, torch.zeros_like(counted))
     match = assign(Predictions(logits, predicted, predicted, None), grid, targets, rule)
     assert match.active.all()
+    for warming_up, like in [(True, "atss"), (False, rule)]:
+        arguments = Predictions(logits, predicted, predicted, None), grid, targets
+        torch.testing.assert_close(assign(*arguments, rule, torch.tensor(warming_up)), assign(*arguments, like))
     assert match.positive.sum() > 20
     for i, count in enumerate(counted.sum(1)):
         owners = by_the_book(logits[i], predicted[i], grid, targets.boxes[i, :count], targets.classes[i, :count], rule)

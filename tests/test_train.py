@@ -42,13 +42,25 @@ def test_the_papers_recipes(name, rate, start):
 
 @pytest.mark.parametrize(
     ("name", "recipe", "dtype"),
-    [("qa2fdet", "paper", torch.float32), ("coxnet", "paper", torch.float32), ("hybrid", "modern", torch.bfloat16)],
+    [("qa2fdet", "paper", torch.float32), ("coxnet", "paper", torch.float16), ("hybrid", "modern", torch.bfloat16)],
 )
 def test_the_loss_falls(name, recipe, dtype):
     trainer = Trainer(Detector(small(name)), Speed(CPU, dtype), recipe, steps=40, pretrained=False)
     [batch] = scene_batches(trainer.model.config, 2, 1, CPU)
     history = [sum(trainer.step(*batch).values()).item() for _ in range(40)]
     assert history[-1] < 0.8 * history[0]
+
+
+@pytest.mark.parametrize(
+    ("name", "recipe", "stock"), [("coxnet", "modern", 2), ("coxnet", "paper", 0), ("qa2fdet", "modern", 0)]
+)
+def test_only_modern_geoshape_starts_from_stock_assignment(name, recipe, stock):
+    trainer = Trainer(Detector(small(name)), Speed(CPU), recipe, steps=8, pretrained=False)
+    losses, flags = trainer.losses, []
+    trainer.losses = lambda *arguments: flags.append(arguments[2].item()) or losses(*arguments)
+    for batch in scene_batches(trainer.model.config, 1, 3, CPU):
+        trainer.step(*batch)
+    assert flags == [True] * stock + [False] * (3 - stock)
 
 
 def test_a_flip_moves_both_views_and_the_boxes(scenes):

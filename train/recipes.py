@@ -16,6 +16,7 @@ class Recipe:
     optimiser: torch.optim.Optimizer
     schedule: Callable[[int], float]  # The factor on the learning rate at each step.
     max_norm: float
+    stock_steps: int = 0  # The first steps, in which labels are assigned by stock ATSS.
 
 
 def make_recipe(name: RecipeName, model: Detector, steps: int, pretrained: bool, rate: float | None = None) -> Recipe:
@@ -59,4 +60,7 @@ def modern(model: Detector, steps: int, pretrained: bool, rate: float | None) ->
     def schedule(step: int) -> float:
         return warm_up(step, steps, 0.01) * (0.01 + 0.99 * (1 + math.cos(math.pi * step / steps)) / 2)
 
-    return Recipe(torch.optim.AdamW(settings, betas=(0.9, 0.98), fused=True), schedule, max_norm=10)
+    # GeoShape weighs a prediction's aspect far above its size. Used from the first step, it can hand all tall
+    # boxes to a coarse level, and the finest then never learns people: AP50 0.21 for 0.57, by the seed.
+    stock_steps = steps // 4 if model.config.assignment == "geoshape" else 0
+    return Recipe(torch.optim.AdamW(settings, betas=(0.9, 0.98), fused=True), schedule, 10, stock_steps)

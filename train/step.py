@@ -32,7 +32,8 @@ class Trainer:
         if not self.model.training:
             self.model.train()
         optimiser.zero_grad()
-        terms = self.losses(frames, targets)
+        warming_up = torch.full((), self.steps_taken < self.recipe.stock_steps, device=targets.boxes.device)
+        terms = self.losses(frames, targets, warming_up)
         values = torch.stack(list(terms.values()))
         self.scaler.scale(values.sum()).backward()
         self.scaler.unscale_(optimiser)
@@ -42,5 +43,5 @@ class Trainer:
         self.steps_taken += 1
         return dict(zip(terms, values.detach(), strict=True))
 
-    def _losses(self, frames: Frames, targets: Targets) -> dict[str, Tensor]:
-        return losses(self.model(frames), targets, self.model.config)
+    def _losses(self, frames: Frames, targets: Targets, warming_up: Tensor) -> dict[str, Tensor]:
+        return losses(self.model(frames), targets, self.model.config, warming_up)
