@@ -293,6 +293,7 @@ def window_attention_backward_op(
         programs,
         *(grad, query, key, value, residual, weight.contiguous(), d_query, d_residual, d_affine, pairs),
         *(*size, channels**-0.5, EPS),
+        maxnreg=255,  # Left to itself, ptxas spills a few registers to get down to 128.
         **tiling,
     )
     launch(window_attention_key_grad_kernel, programs, d_residual, query, pairs, d_key, d_value, *size, **tiling)

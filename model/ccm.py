@@ -27,5 +27,12 @@ class CCM(nn.Module):
         return window_attention(q, k, self.value(x_v), x_v, self.norm.weight, self.norm.bias, self.window)
 
     def window_mean(self, x: Tensor) -> Tensor:
-        """A partial window is averaged over the cells that it has."""
-        return F.avg_pool2d(x, self.window, ceil_mode=True)
+        """A partial window is averaged over the cells that it has.
+
+        Not by `ceil_mode`: once compiled, its gradient is wrong in partial windows (torch 2.16).
+        """
+        padding = (0, -x.shape[-1] % self.window, 0, -x.shape[-2] % self.window)
+        if not any(padding):
+            return F.avg_pool2d(x, self.window)
+        filled = F.avg_pool2d(F.pad(x.new_ones(1, 1, *x.shape[-2:]), padding), self.window)
+        return F.avg_pool2d(F.pad(x, padding), self.window) / filled

@@ -14,9 +14,16 @@ OPERATIONS = {"dct_pool", "window_attention", "haar_split", "haar_merge"}
 BACKWARD = {f"{name}_backward" for name in OPERATIONS - {"dct_pool"}}
 
 
+@pytest.fixture
+def without_tf32():
+    convolutions = torch.backends.cudnn.conv
+    before, convolutions.fp32_precision = convolutions.fp32_precision, "ieee"
+    yield
+    convolutions.fp32_precision = before
+
+
 @pytest.mark.slow
-def test_a_compiled_step_through_the_kernels_matches_the_reference(monkeypatch):
-    monkeypatch.setattr(torch.backends.cudnn.conv, "fp32_precision", "ieee")
+def test_a_compiled_step_through_the_kernels_matches_the_reference(monkeypatch, without_tf32):
     config = small("hybrid")
     reference = random_model(config).to(DEVICE, memory_format=torch.channels_last).train()
     reference.freeze(pretrained=True)
@@ -40,11 +47,14 @@ def test_a_compiled_step_through_the_kernels_matches_the_reference(monkeypatch):
     assert all(term > 0 for term in expected.values())
     torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-6)
     largest = max(p.grad.norm() for p in reference.parameters() if p.requires_grad)
+    wrong = {}
     for (name, ours), theirs in zip(model.named_parameters(), reference.parameters(), strict=True):
         if theirs.requires_grad:
             # Some gradients are zero but for rounding, such as a bias's ahead of a batch norm.
             negligible = (ours.grad - theirs.grad).norm() < 1e-6 * largest
-            assert negligible or error_ratio(ours.grad, theirs.grad) < 5e-3, name
+            if not negligible and (error := error_ratio(ours.grad, theirs.grad)) >= 5e-3:
+                wrong[name] = error
+    assert wrong == {}
 
 
 def spy_on(name, launched, monkeypatch):
