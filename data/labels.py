@@ -134,6 +134,8 @@ def _by_id(entries: list[dict[str, Any]], field: str, default: str | None = None
     for entry in sorted(entries, key=lambda entry: entry["id"]):
         if entry["id"] in table:
             raise ValueError(f"id {entry['id']!r} is used twice")
+        if default is None and entry[field] in (None, ""):
+            raise ValueError(f"id {entry['id']!r} has no {field}")
         table[entry["id"]] = str(entry[field] if default is None else entry.get(field, default)).strip()
     return table
 

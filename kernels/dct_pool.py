@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor
 
-from .runtime import ceil_div, jit, launch, new_map, read, tl, use_kernel, widen, write
+from .runtime import MAX_REGISTERS, ceil_div, jit, launch, new_map, read, tl, use_kernel, widen, write
 
 BLOCK = 8
 BLOCKS_PER_PROGRAM = 64
@@ -163,6 +163,7 @@ def dct_pool_op(image: Tensor, gamma: Tensor, stride: int, sharpness: float, wit
         WITH_SLOPE=with_slope,
         # Rounding can move a maximum to another pixel, whose derivative is unrelated: keep float32's accuracy.
         PRECISION="tf32x3" if with_slope or image.dtype == torch.float32 else "tf32",
+        maxnreg=MAX_REGISTERS,
     )
     return pooled, slope
 

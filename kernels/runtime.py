@@ -22,6 +22,9 @@ else:
         return function
 
 
+# For `maxnreg`. Given no limit, ptxas picks a lower one of its own and spills a few registers to meet it.
+MAX_REGISTERS = 255
+
 Backend = Literal["auto", "reference", "triton"]
 _backend: Backend = "auto"
 

@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor
 
-from .runtime import ceil_div, jit, launch, new_map, next_power_of_2, read, tl, use_kernel, widen, write
+from .runtime import MAX_REGISTERS, ceil_div, jit, launch, new_map, next_power_of_2, read, tl, use_kernel, widen, write
 
 EPS = 1e-5
 # A warp's share of a tile of tokens by channels: one 16-byte access a thread in half precision.
@@ -251,7 +251,8 @@ def _tiling(channels: int, window: int) -> dict[str, int]:
     lanes = next_power_of_2(channels)
     warps = 4 if lanes <= 256 else 8
     tokens = min(next_power_of_2(window * window), max(warps * WARP_TILE // lanes, 1))
-    return {"CHANNELS": channels, "WINDOW": window, "TOKENS": tokens, "LANES": lanes, "num_warps": warps}
+    sizes = {"CHANNELS": channels, "WINDOW": window, "TOKENS": tokens, "LANES": lanes}
+    return {**sizes, "num_warps": warps, "maxnreg": MAX_REGISTERS}
 
 
 @torch.library.custom_op("rgbtdet::window_attention", mutates_args=())
@@ -293,7 +294,6 @@ def window_attention_backward_op(
         programs,
         *(grad, query, key, value, residual, weight.contiguous(), d_query, d_residual, d_affine, pairs),
         *(*size, channels**-0.5, EPS),
-        maxnreg=255,  # Left to itself, ptxas spills a few registers to get down to 128.
         **tiling,
     )
     launch(window_attention_key_grad_kernel, programs, d_residual, query, pairs, d_key, d_value, *size, **tiling)

@@ -88,7 +88,9 @@ def prior_losses(prior: Predictions, match: Assignment, grid: Grid) -> dict[str,
     return {**focal_and_giou(prior, match), "quality": quality}
 
 
-def losses(output: Output, targets: Targets, config: ModelConfig, warming_up: Tensor | None = None) -> dict[str, Tensor]:
+def losses(
+    output: Output, targets: Targets, config: ModelConfig, warming_up: Tensor | None = None
+) -> dict[str, Tensor]:
     """The weighted terms, whose sum is the loss (QA²FDet Eq. 23, COXNet Eq. 11)."""
     head, grid = output.head, output.grid
     match = assign(head, grid, targets, config.assignment, warming_up)
@@ -98,7 +100,8 @@ def losses(output: Output, targets: Targets, config: ModelConfig, warming_up: Te
         error = F.binary_cross_entropy_with_logits(head.quality[..., 0], target, reduction="none")
         terms["centerness"] = _per_positive(error * match.positive, match)
     for prior in output.priors:
-        for name, term in prior_losses(prior, assign(prior, grid, targets, config.assignment, warming_up), grid).items():
+        match = assign(prior, grid, targets, config.assignment, warming_up)
+        for name, term in prior_losses(prior, match, grid).items():
             terms[f"qpe_{name}"] = terms.get(f"qpe_{name}", 0) + term
     if config.kl_weight and output.thermal is not None:
         terms["kl"] = config.kl_weight * consistency(output.fused, output.thermal, grid, targets)

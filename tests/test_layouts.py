@@ -150,6 +150,12 @@ def test_repairs_are_counted():
     assert repairs == {"empty": 2, "repeated": 1, "clipped": 1}
 
 
+def test_a_category_needs_a_name(coco):
+    edit(coco / "val_thermal.json", lambda x: x["categories"][0].update(name=None))
+    with pytest.raises(InputError, match="id 0 has no name"):
+        open_split(coco, "val")
+
+
 def test_any_altered_coco_file_is_read_or_refused_by_name(scenes, tmp_path):
     rng, path, refused = np.random.default_rng(0), tmp_path / "a.json", 0
     junk = [None, [], {}, "x", -1, 1e400, 10**400, [[1]], [1, 2, 3, "x"], True]
