@@ -20,8 +20,8 @@ from rgbtdet.train.loop import train
 from rgbtdet.train.options import TrainOptions
 
 MODEL = replace(HYBRID, backbone="test_resnet", channels=32, size=(160, 128), strides=(4, 8, 16), tower_depth=2)
-SCENES = {"train": 400, "val": 32, "test": 64}
-EPOCHS = 4
+SCENES = {"train": 480, "val": 32, "test": 64}
+EPOCHS = 6
 
 
 def demo(out: Path | None) -> dict[str, Any]:
