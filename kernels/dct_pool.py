@@ -99,11 +99,11 @@ def dct_pool_kernel(
     STRIDE: tl.constexpr,
     BLOCKS: tl.constexpr,
     WITH_SLOPE: tl.constexpr,
-    PRECISION: tl.constexpr,
 ) -> None:
     """A program filters `BLOCKS` consecutive blocks of one channel.
 
     Channels change fastest along the grid, so interleaved channels are read while their lines are in L2.
+    The products keep float32's accuracy: rounding can move a maximum to a pixel with an unrelated derivative.
     """
     SIDE: tl.constexpr = 8 // STRIDE
     columns = (width + 7) // 8
@@ -120,9 +120,9 @@ def dct_pool_kernel(
         y, x = top + pixel[None, :] // 8, left + pixel[None, :] % 8
         pixels = read(image, n, c, y, x, (y < height) & (x < width))
         matrix = filters + pixel[:, None] * 64 + index
-        detail = tl.dot(pixels, tl.load(matrix), detail, input_precision=PRECISION)
+        detail = tl.dot(pixels, tl.load(matrix), detail, input_precision="tf32x3")
         if WITH_SLOPE:
-            change = tl.dot(pixels, tl.load(matrix + 64 * 64), change, input_precision=PRECISION)
+            change = tl.dot(pixels, tl.load(matrix + 64 * 64), change, input_precision="tf32x3")
 
     dy, dx = _pixel_by_cell(index, STRIDE)
     detail = tl.where((top + dy < height) & (left + dx < width), detail, float("-inf"))
@@ -161,9 +161,8 @@ def dct_pool_op(image: Tensor, gamma: Tensor, stride: int, sharpness: float, wit
         STRIDE=stride,
         BLOCKS=BLOCKS_PER_PROGRAM,
         WITH_SLOPE=with_slope,
-        # Rounding can move a maximum to another pixel, whose derivative is unrelated: keep float32's accuracy.
-        PRECISION="tf32x3" if with_slope or image.dtype == torch.float32 else "tf32",
         maxnreg=MAX_REGISTERS,
+        num_stages=1,  # Pipelining four short iterations only costs registers.
     )
     return pooled, slope
 
