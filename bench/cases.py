@@ -57,12 +57,31 @@ def haar_merge(shape: Shape, dtype: torch.dtype, device: torch.device) -> Case:
     return Case(kernels.haar_merge, [_random(size, dtype, device) for size in (shape, band, band)])
 
 
+def group_norm_relu(shape: Shape, dtype: torch.dtype, device: torch.device, groups: int | None = None) -> Case:
+    affine = [torch.randn(shape[1], device=device, requires_grad=True) for _ in range(2)]
+    operation = partial(kernels.group_norm_relu, groups=groups or max(shape[1] // 8, 1))
+    return Case(operation, [_random(shape, dtype, device), *affine])
+
+
 CASES: tuple[Callable[[Shape, torch.dtype, torch.device], Case], ...] = (
     dct_pool,
     window_attention,
     haar_split,
     haar_merge,
+    group_norm_relu,
 )
+
+
+def scored_boxes(batch: int, levels: Sequence[int], classes: int, device: torch.device) -> tuple[Tensor, Tensor]:
+    """Scores from 0 to 1 with many ties, and boxes that crowd a frame. Some boxes are empty."""
+    cells = sum(levels)
+    scores = torch.randint(1025, (batch, cells, classes), device=device) / 1024
+    corners = torch.randint(int(4 * cells**0.5), (batch, cells, 2), device=device) / 2
+    return scores, torch.cat([corners, corners + torch.randint_like(corners, 40) / 2], -1)
+
+
+def same_detections(actual: kernels.Kept, expected: kernels.Kept) -> bool:
+    return all(a.equal(b) for a, b in zip(actual.frames(), expected.frames(), strict=True))
 
 
 def error_ratio(actual: Tensor, expected: Tensor) -> float:

@@ -8,18 +8,21 @@ This module needs neither tyro nor pycocotools, which GPU hosts may lack.
 import argparse
 import os
 import shutil
-import signal
 import subprocess
 import sys
-import time
+import tempfile
+from concurrent.futures import as_completed
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from ..data.files import write_json
 from ..infer.terminal import say, show_table
 from ..model.config import PRESETS, miniature
+from .workers import SKIPPED, alone, crew, supervise
 
 MODELS = ("hybrid", "qa2fdet", "coxnet")
+VARIANTS = ("eager", "compiled", "ours")
 # In order of worth, for when time runs out.
 STEPS = (
     "doctor",
@@ -37,7 +40,8 @@ STEPS = (
 REHEARSAL = ("doctor", "tests", "kernels-1", "model-hybrid-1", "profile-hybrid", "train-hybrid-8", "sanitizer")
 
 
-def run_step(step: str, out: Path, records: Path, toy: bool) -> int:
+def run_step(step: str, options: argparse.Namespace) -> int:
+    out, toy = options.out, options.toy
     kind, *details = step.split("-")
     if kind in ("tests", "sanitizer"):
         return run_tests(kind == "sanitizer", toy)
@@ -54,22 +58,27 @@ def run_step(step: str, out: Path, records: Path, toy: bool) -> int:
         write_json(out / "doctor.json", report)
         return not all(row["ok"] for row in report["kernels"])
     name = details[0] if details[0] in PRESETS else MODELS[0]
-    config, plan = PRESETS[name], Plan(choose_speed(), seconds=2)
+    config, plan = (
+        PRESETS[name],
+        Plan(choose_speed(), options.variants, seconds=1, alone=partial(alone, options.worker)),
+    )
     if toy:
         config = replace(miniature(config), size=(64, 64))
         # Training graphs are traced, but not built: that takes a CPU many minutes, and has a test of its own.
         compiler = "aot_eager" if kind == "train" else "inductor"
         ours = replace(choose_speed(compile=True), backend="triton", compiler=compiler)
-        plan = Plan(ours, seconds=0, best_mode="default")
+        plan = replace(plan, ours=ours, seconds=0, best_mode="default")
     if kind == "profile":
         shutil.rmtree(out / step, ignore_errors=True)
-        profile(config, replace(plan.ours, compile_mode=None), 1, out / step)
+        with plan.alone():
+            profile(config, replace(plan.ours, compile_mode=None), 1, out / step)
         return 0
     assert kind in ("kernels", "model", "train")
     record = benchmark(kind, name, config, [1 if toy else int(details[-1])], plan)  # type: ignore[arg-type]
     for row in record["rows"] if toy else ():
         row.update({key: None for key in ("median_ms", "p95_ms", "fps", "first_result_s") if key in row})
-    say(f"Recorded in {keep(record, records)}")
+    with plan.alone():
+        say(f"Recorded in {keep(record, options.records)}")
     return 0
 
 
@@ -87,26 +96,14 @@ def run_tests(sanitized: bool, toy: bool) -> int:
     return subprocess.run(command, env=environment, check=False).returncode
 
 
-SKIPPED = 77
-
-
-def supervise(step: str, options: argparse.Namespace) -> dict[str, object]:
-    command = [sys.executable, "-P", "-m", __spec__.name, step, "--worker", *["--toy"] * options.toy]
-    command += ["--out", str(options.out), "--records", str(options.records)]
-    log, start = options.out / f"{step}.log", time.perf_counter()
-    with log.open("wb") as file:
-        worker = subprocess.Popen(command, stdout=file, stderr=subprocess.STDOUT, start_new_session=True)
-        try:
-            result = {0: "ok", SKIPPED: "skipped"}.get(worker.wait(options.limit), "FAILED")
-        except subprocess.TimeoutExpired:
-            result = "TIMED OUT"
-        finally:
-            if worker.poll() is None:
-                os.killpg(worker.pid, signal.SIGKILL)  # With the compiler's processes.
-                worker.wait()
-    for line in log.read_text(encoding="utf-8", errors="replace").splitlines()[-40:]:
+def launch(step: str, options: argparse.Namespace, shared: Path) -> dict[str, object]:
+    command = [sys.executable, "-P", "-m", __spec__.name, step, "--worker", str(shared), *["--toy"] * options.toy]
+    command += ["--out", str(options.out), "--records", str(options.records), "--variants", *options.variants]
+    log = options.out / f"{step}.log"
+    result = supervise(command, log, shared, options.limit)
+    for line in [f"== {step}", *log.read_text(encoding="utf-8", errors="replace").splitlines()[-40:]]:
         say(line)
-    return {"step": step, "result": result, "seconds": round(time.perf_counter() - start)}
+    return {"step": step, **result}
 
 
 def main() -> int:
@@ -116,13 +113,15 @@ def main() -> int:
     parser.add_argument("--records", type=Path, help="by default bench/results; with --toy, the --out folder")
     parser.add_argument("--limit", type=float, default=570, help="seconds for each step")
     parser.add_argument("--toy", action="store_true", help="rehearse at toy size on the CPU; no time is recorded")
-    parser.add_argument("--worker", action="store_true", help=argparse.SUPPRESS)
+    parser.add_argument("--jobs", type=int, default=1, help="steps that compile at once; each is timed alone")
+    parser.add_argument("--variants", nargs="+", choices=VARIANTS, default=VARIANTS, help="those to time")
+    parser.add_argument("--worker", type=Path, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if unknown := set(options.steps) - set(STEPS):
         parser.error(f"no step is named {', '.join(sorted(unknown))}: choose from {' '.join(STEPS)}")
     options.records = options.records or (options.out if options.toy else Path("bench/results"))
     if options.worker:
-        return run_step(options.steps[0], options.out, options.records, options.toy)
+        return run_step(options.steps[0], options)
 
     if options.toy:
         os.environ |= {"CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "1"}
@@ -133,10 +132,11 @@ def main() -> int:
             parser.error("PyTorch sees no GPU: rehearse on the CPU with --toy (make gpu-check TOY=1)")
     options.out.mkdir(parents=True, exist_ok=True)
     results = []
-    for step in options.steps or (REHEARSAL if options.toy else STEPS):
-        say(f"== {step}")
-        results.append(supervise(step, options))
-        write_json(options.out / "summary.json", results)
+    steps = options.steps or (REHEARSAL if options.toy else STEPS)
+    with tempfile.TemporaryDirectory() as shared, crew(options.jobs, Path(shared)) as pool:
+        for done in as_completed([pool.submit(launch, step, options, Path(shared)) for step in steps]):
+            results.append(done.result())
+            write_json(options.out / "summary.json", results)
     show_table(f"Logs are in {options.out}", list(results[0]), (list(row.values()) for row in results))
     return not all(row["result"] in ("ok", "skipped") for row in results)
 

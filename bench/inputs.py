@@ -10,7 +10,7 @@ from torch import nn
 from ..data.batches import Frames, Targets, stack_frames, stack_targets, to_device
 from ..data.images import Pair
 from ..data.scenes import generate
-from ..infer.select import SCORING
+from ..infer.engine import SCORING
 from ..model.config import ModelConfig
 from ..model.detector import Detector
 from ..model.speed import Speed

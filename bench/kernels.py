@@ -1,6 +1,7 @@
 """Each operation, forward and backward, against its eager and compiled references."""
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -60,7 +61,7 @@ def _compare(name: str, case: Case, backward: bool, plan: Plan) -> Iterator[Row]
     moved = sum(x.nbytes for x in (*case.inputs, *expected, *(upstream if backward else ())))
     source = torch.randint(256, (2**27,), dtype=torch.uint8, device=plan.device)
     copy = partial(source.clone().copy_, source)
-    times = interleaved({**calls, "copy": copy}, plan.device, plan.seconds / 25, device_time)
+    times = interleaved({**calls, "copy": copy}, replace(plan, seconds=plan.seconds / 25), device_time)
     bandwidth = 2 * source.nbytes / times["copy"]["median_ms"]
     for variant in plan.variants:
         if row := times.get(variant):

@@ -7,50 +7,37 @@ from typing import Any
 
 import torch
 import torch._inductor.config
-from torch import Tensor
 
 from ..data.batches import Frames
-from ..infer.predictor import Predictor
-from ..infer.select import SCORING
+from ..infer.engine import SCORING, TOLERANCE, Engine
+from ..infer.fast import FastEngine
 from ..model.config import ModelConfig
-from .cases import error_ratio
 from .cost import cost
 from .inputs import laid_out, random_frames, random_model
 from .timing import Plan, Row, interleaved, require_agreement, warm_up
 
-# Of the outputs' own spread, after a hundred layers of rounding. Float32 convolutions use TF32 on a GPU.
-TOLERANCE = {torch.float32: 0.03, torch.float16: 0.05, torch.bfloat16: 0.2}
-
 
 def model_rows(name: str, config: ModelConfig, batches: Sequence[int], plan: Plan) -> Iterator[Row]:
     model, gflops = random_model(config), cost(config)["gflops"]
-    reference = Predictor(deepcopy(model), plan.speed("eager"))
+    reference = Engine(deepcopy(model), plan.speed("eager"))
     for batch in batches:
         torch.compiler.reset()
         inputs = [random_frames(config, batch, plan.device) for _ in range(4)]
-        expected = reference.dense(inputs[0])[:2]
+        expected = reference.dense(inputs[0])
         calls, facts = {}, {}
         for variant in plan.variants:
-            predictor = Predictor(deepcopy(model), plan.speed(variant))
-            calls[variant] = _searcher(predictor, inputs)
+            engine = (FastEngine if variant == "ours" else Engine)(deepcopy(model), plan.speed(variant))
+            calls[variant] = _searcher(engine, inputs)
             with torch._inductor.config.patch(freezing=variant == "compiled"):
-                facts[variant] = warm_up(calls[variant], predictor.model, plan.device)
-                error = dense_error(predictor.dense(laid_out(inputs[0], predictor.speed))[:2], expected)
-            require_agreement(name, variant, error, TOLERANCE[predictor.speed.dtype])
+                facts[variant] = warm_up(calls[variant], engine.model, plan.device)
+                error = engine.dense(laid_out(inputs[0], engine.speed)).error(expected)
+            require_agreement(name, variant, error, TOLERANCE[engine.speed.dtype])
             facts[variant]["error"] = error
-        for variant, row in interleaved(calls, plan.device, plan.seconds).items():
+        for variant, row in interleaved(calls, plan).items():
             rate = {"fps": 1000 * batch / row["median_ms"], "gflops": gflops}
             yield {"name": name, "variant": variant, "batch": batch, **row, **rate, **facts[variant]}
 
 
-def _searcher(predictor: Predictor, inputs: list[Frames]) -> Callable[[], Any]:
-    turns = cycle([laid_out(frames, predictor.speed) for frames in inputs])
-    return lambda: predictor.search(next(turns), SCORING)
-
-
-def dense_error(actual: Sequence[Tensor], expected: Sequence[Tensor]) -> float:
-    """The worse of the logits' error against their spread, and the boxes' error against their sizes."""
-    logits, wanted = actual[0].logit(1e-9), expected[0].logit(1e-9)
-    sizes = expected[1][..., 2:] - expected[1][..., :2]
-    box_error = ((actual[1] - expected[1]).norm() / sizes.norm()).nan_to_num(torch.inf).item()
-    return max(error_ratio(logits - wanted.mean(), wanted - wanted.mean()), box_error)
+def _searcher(engine: Engine, inputs: list[Frames]) -> Callable[[], Any]:
+    turns = cycle([laid_out(frames, engine.speed) for frames in inputs])
+    return lambda: engine.search(next(turns), SCORING).frames()

@@ -11,8 +11,8 @@ from torch.profiler import record_function
 
 from ..data.errors import InputError
 from ..data.files import refuse_to_overwrite, write_json
-from ..infer.predictor import Predictor
-from ..infer.select import SCORING
+from ..infer.engine import SCORING, Engine
+from ..infer.fast import FastEngine
 from ..infer.terminal import say, show_table
 from ..model.config import ModelConfig
 from ..model.speed import Speed
@@ -44,12 +44,15 @@ def profile(config: ModelConfig, speed: Speed, batch: int, out: Path) -> dict[st
     model = random_model(config)
     if not speed.compile_mode:
         name_ranges(model)
-    predictor, frames = Predictor(model, speed), random_frames(config, batch, speed.device)
+    engine, frames = (
+        (FastEngine if speed.compile_mode else Engine)(model, speed),
+        random_frames(config, batch, speed.device),
+    )
     for _ in range(WARM_UP):
-        predictor.search(frames, SCORING)
+        engine.search(frames, SCORING)
     with torch.profiler.profile(record_shapes=True, acc_events=True) as profiler:
         for _ in range(CALLS):
-            wall_time(lambda: predictor.search(frames, SCORING), speed.device)
+            wall_time(lambda: engine.search(frames, SCORING), speed.device)
     profiler.export_chrome_trace(str(out / TRACE))
 
     on_gpu = speed.device.type == "cuda"

@@ -4,6 +4,7 @@ import json
 import tempfile
 import time
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
@@ -25,6 +26,7 @@ class Plan:
     variants: Sequence[Variant] = ("eager", "compiled", "ours")
     seconds: float = 5.0
     best_mode: str = "max-autotune"  # How `compiled` is compiled.
+    alone: Callable[[], AbstractContextManager[Any]] = nullcontext  # Holds off other work while timing.
 
     @property
     def device(self) -> torch.device:
@@ -76,19 +78,18 @@ def device_time(call: Callable[[], Any], device: torch.device) -> float:
 
 def interleaved[K](
     calls: Mapping[K, Callable[[], Any]],
-    device: torch.device,
-    seconds: float,
+    plan: Plan,
     clock: Callable[[Callable[[], Any], torch.device], float] = wall_time,
 ) -> dict[K, Row]:
     """Time warm calls in turn, so that drift in the machine touches all alike."""
     times: dict[K, list[float]] = {name: [] for name in calls}
-    end = time.perf_counter() + seconds * len(calls)
-    with torch.compiler.set_stance("fail_on_recompile"):
+    with plan.alone(), torch.compiler.set_stance("fail_on_recompile"):
+        end = time.perf_counter() + plan.seconds * len(calls)
         for done in range(MAX_ROUNDS):
             if done >= MIN_ROUNDS and time.perf_counter() > end:
                 break
             for name, call in calls.items():
-                times[name].append(clock(call, device))
+                times[name].append(clock(call, plan.device))
     return {
         name: {"median_ms": float(np.median(x)), "p95_ms": float(np.percentile(x, 95)), "rounds": len(x)}
         for name, x in times.items()

@@ -32,7 +32,7 @@ def training_rows(name: str, config: ModelConfig, batches: Sequence[int], plan: 
                 call()
             first_losses[variant] = sum(term.item() for term in history[0].values())
             require_agreement(name, variant, abs(first_losses[variant] / first_losses["eager"] - 1), TOLERANCE)
-        for variant, row in interleaved(calls, plan.device, plan.seconds).items():
+        for variant, row in interleaved(calls, plan).items():
             rate = {"fps": 1000 * batch / row["median_ms"]}
             yield {"name": f"train/{name}", "variant": variant, "batch": batch, **row, **rate, **facts[variant]}
 

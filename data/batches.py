@@ -40,11 +40,14 @@ def fit_scale(frame: tuple[int, int], size: tuple[int, int]) -> float:
     return min(size[0] / frame[0], size[1] / frame[1])
 
 
-def resized(pair: Pair, size: tuple[int, int], max_scale: float = float("inf")) -> Pair:
+def fitted(frame: tuple[int, int], size: tuple[int, int], max_scale: float = float("inf")) -> tuple[int, int]:
     """As large as fits `size` with the same aspect, but enlarged by no more than `max_scale`."""
-    scale = min(fit_scale(pair.size, size), max_scale)
-    width, height = (max(round(side * scale), 1) for side in pair.size)
-    return Pair(*(image and image.resize((width, height), Image.Resampling.BILINEAR) for image in pair))
+    scale = min(fit_scale(frame, size), max_scale)
+    return max(round(frame[0] * scale), 1), max(round(frame[1] * scale), 1)
+
+
+def resized(pair: Pair, size: tuple[int, int]) -> Pair:
+    return Pair(*(image and image.resize(fitted(pair.size, size), Image.Resampling.BILINEAR) for image in pair))
 
 
 def stack_frames(pairs: Sequence[Pair], size: tuple[int, int]) -> Frames:

@@ -1,7 +1,6 @@
 """`predict`: from files and folders to detections.json and pictures."""
 
 from collections.abc import Iterator
-from itertools import batched
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,9 +9,11 @@ from ..data.errors import InputError
 from ..data.files import refuse_to_overwrite, write_json
 from ..data.images import Pair, read_pair
 from ..data.pairing import VIEW_FOLDERS, Paths, contents, find, pair_folders, require_folder
+from .engine import Limits
 from .pictures import draw
-from .predictor import Detections, Predictor, Prepared, limits_for
+from .predictor import Detections, Predictor
 from .terminal import complain, say, tracked
+from .transfer import Prepared
 
 RESULTS, PICTURES = FILES = ("detections.json", "pictures")
 
@@ -20,7 +21,6 @@ RESULTS, PICTURES = FILES = ("detections.json", "pictures")
 class Loaded(NamedTuple):
     paths: Paths
     pair: Pair
-    prepared: Prepared
 
 
 def find_inputs(folder: Path | None, visible: Path | None, thermal: Path | None) -> Paths:
@@ -45,7 +45,7 @@ def find_inputs(folder: Path | None, visible: Path | None, thermal: Path | None)
 
 
 def predict(detector: Predictor, inputs: Paths, out: Path, threshold: float, pictures: bool) -> dict[str, Any]:
-    limits = limits_for(threshold)
+    limits = Limits(threshold)
     refuse_to_overwrite(out, FILES)
     used = detector.usable([view for view, path in inputs._asdict().items() if path])
     inputs = Paths(*(path if view in used else None for view, path in inputs._asdict().items()))
@@ -60,25 +60,21 @@ def predict(detector: Predictor, inputs: Paths, out: Path, threshold: float, pic
         skipped.append({"path": str(path), "reason": reason})
         complain("skipped", reason)
 
-    def load(paths: Paths) -> Loaded | tuple[Paths, InputError]:
+    def load(paths: Paths) -> tuple[Loaded, Prepared] | tuple[Paths, InputError]:
         try:
             pair = read_pair(*paths)
         except InputError as error:
             return paths, error
-        return Loaded(paths, pair, detector.prepare(pair))
+        return Loaded(paths, pair), detector.prepare(pair)
 
-    def readable() -> Iterator[Loaded]:
-        for frame in tracked(prefetch(load, frames.values()), len(frames), "searching"):
-            if isinstance(frame, Loaded):
-                yield frame
+    def readable() -> Iterator[tuple[Loaded, Prepared]]:
+        for frame, outcome in tracked(prefetch(load, frames.values()), len(frames), "searching"):
+            if isinstance(frame, Loaded) and isinstance(outcome, Prepared):
+                yield frame, outcome
             elif len(frames) == 1:
-                raise frame[1]
+                raise outcome
             else:
-                skip(frame[0].main, str(frame[1]))
-
-    def searched() -> Iterator[tuple[Loaded, Detections]]:
-        for batch in batched(readable(), detector.batch):
-            yield from zip(batch, detector.detect([frame.prepared for frame in batch], limits), strict=True)
+                skip(frame.main, str(outcome))
 
     def finish(result: tuple[Loaded, Detections]) -> dict[str, Any]:
         frame, found = result
@@ -90,7 +86,7 @@ def predict(detector: Predictor, inputs: Paths, out: Path, threshold: float, pic
 
     for orphan in orphans:
         skip(orphan, f"{orphan} has no partner of the same name in the other view")
-    results = {"frames": list(prefetch(finish, searched())), "skipped": skipped}
+    results = {"frames": list(prefetch(finish, detector.stream(readable(), limits))), "skipped": skipped}
     if not results["frames"]:
         raise InputError(f"none of the {len(frames)} frames in {root} could be read: see the reasons above")
     write_json(out / RESULTS, results)

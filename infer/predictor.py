@@ -1,22 +1,20 @@
 """A detector ready for use: images in, boxes in the images' own pixels out."""
 
+import threading
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import batched
-from typing import NamedTuple, overload
+from itertools import batched, chain, pairwise
+from typing import overload
 
 import numpy as np
-import torch
-from torch import Tensor
 
-from ..data.batches import Frames, prefetch, resized, stack_frames, to_device
+from ..data.batches import prefetch
 from ..data.errors import InputError, InputNotice
 from ..data.images import Pair, Source, read_pair
-from ..model.detector import Detector
-from ..model.speed import Speed, accelerate
 from .defaults import THRESHOLD
-from .select import Limits, Selection, clipped, select
+from .engine import Engine, Limits
+from .transfer import Download, Prepared, Uploader
 
 
 @dataclass(frozen=True)
@@ -32,17 +30,12 @@ class Detections:
         return len(self.scores)
 
 
-class Prepared(NamedTuple):
-    pair: Pair  # At the network's scale.
-    size: tuple[int, int]  # As it was given.
-
-
 class Predictor:
-    def __init__(self, model: Detector, speed: Speed, max_scale: float = 1.0) -> None:
-        self.model, self.speed, self.max_scale = model, speed, max_scale
-        self.config = model.config
-        self.batch = 8 if speed.device.type == "cuda" else 1
-        self._dense = accelerate(model, self._forward, speed)
+    def __init__(self, engine: Engine, max_scale: float = 1.0) -> None:
+        self.engine, self.config = engine, engine.model.config
+        self.uploader = Uploader(engine.speed.device, self.config.size, max_scale)
+        self.batch = 16 if engine.speed.device.type == "cuda" else 1
+        self.lock = threading.Lock()  # An engine has one set of inputs and outputs.
 
     @property
     def classes(self) -> tuple[str, ...]:
@@ -66,7 +59,7 @@ class Predictor:
         threshold: float = THRESHOLD,
     ) -> Detections | list[Detections]:
         """Search one frame, or a list of them. A view is a path, a PIL image, an array or a tensor."""
-        limits = limits_for(threshold)
+        limits = Limits(threshold)
         given = {view: x for view, x in (("visible", visible), ("thermal", thermal)) if x is not None}
         used = self.usable(list(given))
         lengths = {len(x) if isinstance(x, list | tuple) else None for x in given.values()}
@@ -75,15 +68,14 @@ class Predictor:
         count = lengths.pop()
         columns = {view: x if isinstance(x, list | tuple) else [x] for view, x in given.items() if view in used}
 
-        def load(index: int) -> Prepared:
+        def load(index: int) -> tuple[int, Prepared]:
             if any(column[index] is None for column in columns.values()):
                 raise InputError(f"frame {index} lacks a view that the others have: search it in a call of its own")
-            return self.prepare(read_pair(*(columns[v][index] if v in columns else None for v in Pair._fields)))
+            return index, self.prepare(read_pair(*(columns[v][index] if v in columns else None for v in Pair._fields)))
 
-        if count is None:
-            return self.detect([load(0)], limits)[0]
-        batches = batched(prefetch(load, range(count)), self.batch)
-        return [found for frames in batches for found in self.detect(frames, limits)]
+        frames = [load(0)] if count is None else prefetch(load, range(count))
+        results = [found for _, found in self.stream(frames, limits)]
+        return results[0] if count is None else results
 
     def usable(self, views: Sequence[str]) -> list[str]:
         """Those of `views` that the model reads. Says so when they are not just what it was trained on."""
@@ -99,38 +91,21 @@ class Predictor:
         return used
 
     def prepare(self, pair: Pair) -> Prepared:
-        return Prepared(resized(pair, self.config.size, self.max_scale), pair.size)
+        """The host's share of the work on a frame. Any thread may do it."""
+        return self.uploader.prepare(pair)
 
-    def detect(self, frames: Sequence[Prepared], limits: Limits) -> list[Detections]:
-        pairs = [frame.pair for frame in frames]
-        if self.speed.compile_mode and len(pairs) > 1:
-            pairs += pairs[-1:] * (-len(pairs) % self.batch)  # So that only two batch sizes are ever compiled.
-        selections = self.search(to_device(stack_frames(pairs, self.config.size), self.speed.device), limits)
-        results = []
-        for frame, selection in zip(frames, selections, strict=False):
-            boxes, scores, classes = (x.numpy(force=True) for x in selection)
-            boxes = (boxes / np.tile(frame.pair.size, 2) * np.tile(frame.size, 2)).astype(np.float32)
-            results.append(Detections(boxes, scores, [self.classes[i] for i in classes], classes))
-        return results
+    def stream[T](self, frames: Iterable[tuple[T, Prepared]], limits: Limits) -> Iterator[tuple[T, Detections]]:
+        """Each frame's tag with its detections, in order. A GPU works on a batch while the one before is handed out."""
+        batches = enumerate(batched(frames, self.batch))
+        started = ((batch, self._start([x for _, x in batch], limits, number > 0)) for number, batch in batches)
+        for current, _ in pairwise(chain(started, [None])):
+            assert current is not None
+            for (tag, frame), rows in zip(current[0], current[1].wait(), strict=False):
+                boxes = (rows[:, :4] / np.tile(frame.extent, 2) * np.tile(frame.size, 2)).astype(np.float32)
+                ids = rows[:, 5].astype(np.int64)
+                yield tag, Detections(boxes, rows[:, 4].copy(), [self.classes[i] for i in ids], ids)
 
-    def search(self, frames: Frames, limits: Limits) -> list[Selection]:
-        """From uint8 frames on the device to final boxes in input pixels."""
-        scores, boxes, counts = self.dense(frames)
-        return [select(*frame, counts, limits, self.config.nms_iou) for frame in zip(scores, boxes, strict=True)]
-
-    @torch.no_grad()
-    def dense(self, frames: Frames) -> tuple[Tensor, Tensor, list[int]]:
-        """Every cell's scores and box, and the number of cells in each level."""
-        if self.model.training:
-            self.model.eval()
-        return self._dense(frames)
-
-    def _forward(self, frames: Frames) -> tuple[Tensor, Tensor, list[int]]:
-        output = self.model(frames)
-        return output.head.logits.sigmoid(), clipped(output.head.boxes, frames.extent), output.grid.counts
-
-
-def limits_for(threshold: float) -> Limits:
-    if not 0 <= threshold <= 1:
-        raise InputError(f"the threshold is {threshold}: give a score from 0 to 1")
-    return Limits(threshold)
+    def _start(self, frames: list[Prepared], limits: Limits, follows: bool) -> Download:
+        padded = self.engine.pads_batches and (follows or len(frames) > 1)  # So that only two sizes are ever built.
+        with self.lock:
+            return Download(self.engine.search(self.uploader(frames, self.batch if padded else len(frames)), limits))

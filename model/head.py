@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from ..kernels import group_norm_relu
 from .coding import BoxCoding, Deltas, Distributions
 from .config import ModelConfig
 from .grid import Grid, flatten
@@ -44,14 +45,20 @@ def output_layers(channels: int, classes: int, coding: BoxCoding) -> tuple[nn.Co
     return classify, initialised(conv(channels, coding.width, 3), std=0.01, bias=coding.initial_bias())
 
 
+class GroupNormReLU(nn.GroupNorm):
+    def forward(self, x: Tensor) -> Tensor:
+        return group_norm_relu(x, self.weight, self.bias, self.num_groups)
+
+
 def tower(channels: int, depth: int) -> nn.Sequential:
     groups = next(count for count in range(min(32, channels // 8), 0, -1) if channels % count == 0)
-    layers: list[nn.Module] = []
-    for _ in range(depth):
+    layers = nn.Sequential()
+    for index in range(0, 3 * depth, 3):  # Weights files number the ReLU too.
         layer = conv(channels, channels, 3, bias=False)
         nn.init.normal_(layer.weight, std=0.01)
-        layers += [layer, nn.GroupNorm(groups, channels), nn.ReLU()]
-    return nn.Sequential(*layers)
+        layers.add_module(str(index), layer)
+        layers.add_module(str(index + 1), GroupNormReLU(groups, channels))
+    return layers
 
 
 class Head(nn.Module):

@@ -27,10 +27,11 @@ def load(
 
     By default it runs on a GPU if there is one, compiled, and in bfloat16 where that is native.
     """
+    from rgbtdet.infer.fast import FastEngine
     from rgbtdet.infer.predictor import Predictor
     from rgbtdet.model.speed import choose_speed
     from rgbtdet.model.weights import load_weights
 
     speed = choose_speed(device, precision, compile)
     model, max_scale, _ = load_weights(Path(weights))
-    return Predictor(model, speed, max_scale)
+    return Predictor(FastEngine(model, speed), max_scale)

@@ -41,7 +41,7 @@ def model_cases(dtype):
         yield cases.window_attention((1, 256, 64, 80), dtype, cpu, window)
     # The last shape's sizes of 1 become constants, which is a different compilation.
     for shape in [(1, 256, 64, 80), (1, 128, 32, 40), (1, 64, 8, 10), (1, 32, 1, 1)]:
-        for case in (cases.window_attention, cases.haar_split, cases.haar_merge):
+        for case in (cases.window_attention, cases.haar_split, cases.haar_merge, cases.group_norm_relu):
             yield case(shape, dtype, cpu)
 
 
@@ -78,7 +78,9 @@ def main(sm, dtype):
             with torch.no_grad():
                 upstream = case()
             case.with_gradients(upstream)
-    print(json.dumps([resources(*entry) for entry in compiled.values()]))
+        for levels, classes in [([5120, 1280, 320, 80], 3), ([5120, 1280, 320, 80, 20], 1)] * (dtype == "float32"):
+            kernels.nms(*cases.scored_boxes(1, levels, classes, "cpu"), torch.tensor(0.05), levels, 0.3, 1000, 100)
+    print(json.dumps([resources(*entry) for entry in compiled.values()], default=str))
 
 
 if __name__ == "__main__":

@@ -8,7 +8,7 @@ from PIL import Image
 
 import rgbtdet
 from rgbtdet.data.scenes import generate
-from rgbtdet.infer.select import SCORING, Limits, select
+from rgbtdet.infer.engine import SCORING, Dense, Limits
 
 LOW = 0.04
 
@@ -48,9 +48,9 @@ def test_boxes_are_in_the_thermal_images_pixels(detector):
 
 def test_a_frame_is_enlarged_no_more_than_in_training(detector, monkeypatch):
     pair = generate(0, (32, 24)).pair
-    assert detector.prepare(pair).pair.size == (32, 24)
-    monkeypatch.setattr(detector, "max_scale", 2.0)
-    assert detector.prepare(pair).pair.size == (64, 48)
+    assert detector.prepare(pair).extent == (32, 24)
+    monkeypatch.setattr(detector.uploader, "max_scale", 2.0)
+    assert detector.prepare(pair).extent == (64, 48)
 
 
 def test_one_view_is_searched_with_a_notice(detector):
@@ -70,21 +70,25 @@ def test_bad_calls(detector):
             detector(**arguments)
 
 
-def test_nms_is_per_class_and_keeps_fractions_and_close_neighbours():
+def select(detector, scores, boxes, levels, limits):
+    dense = Dense(scores[None], boxes[None], levels)
+    return detector.engine.select(dense, torch.tensor(limits.threshold), limits).frames()[0]
+
+
+def test_nms_is_per_class_and_keeps_fractions_and_close_neighbours(detector):
     boxes = torch.tensor([[3900.5, 9, 3906.5, 15], [3901.0, 9, 3907, 15], [3908.5, 9, 3914.5, 15], [5, 5, 5, 9]])
     scores = torch.tensor([[0.9, 0], [0.8, 0.6], [0.7, 0], [1, 1]])
-    kept = select(scores, boxes, [4], Limits(0.5), nms_iou=0.3)
-    assert kept.boxes[:, 0].tolist() == [3900.5, 3908.5, 3901.0]
-    assert kept.classes.tolist() == [0, 0, 1]
+    kept = select(detector, scores, boxes, [4], Limits(0.5))
+    assert kept[:, [0, 5]].tolist() == [[3900.5, 0], [3908.5, 0], [3901.0, 1]]
 
 
-def test_caps_belong_to_scoring_only():
+def test_caps_belong_to_scoring_only(detector):
     left = 10 * torch.arange(1500.0)[:, None]
     boxes, scores = (torch.tensor([0.0, 0, 6, 6]) + left * torch.tensor([1, 0, 1, 0]), torch.linspace(1, 0.5, 1500))
-    assert len(select(scores[:, None], boxes, [1400, 100], Limits(0.3), 0.3).scores) == 1500
-    assert len(select(scores[:, None], boxes, [1400, 100], SCORING, 0.3).scores) == 100
-    per_level = select(scores[:, None], boxes, [1400, 100], Limits(0.3, per_level=1000), 0.3)
-    assert torch.equal(per_level.scores, torch.cat([scores[:1000], scores[1400:]]))
+    dense = (detector, scores[:, None], boxes, [1400, 100])
+    assert len(select(*dense, Limits(0.3))) == 1500
+    assert len(select(*dense, SCORING)) == 100
+    assert torch.equal(select(*dense, Limits(0.3, per_level=1000))[:, 4], torch.cat([scores[:1000], scores[1400:]]))
 
 
 def test_a_folder_accounts_for_every_file(cli, weights, scenes, tmp_path):

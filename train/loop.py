@@ -13,6 +13,7 @@ from ..data.files import refuse_to_overwrite
 from ..data.layouts import Split, open_split
 from ..eval.evaluate import evaluate
 from ..eval.report import fraction, show_scores
+from ..infer.engine import Engine
 from ..infer.predictor import Predictor
 from ..infer.terminal import progress, say
 from ..model.config import ModelConfig, preset
@@ -42,7 +43,7 @@ def train(options: TrainOptions, config: ModelConfig | None = None) -> Run:
     check_images(validation, config.size)
 
     trainer = Trainer(model, speed, options.recipe, options.epochs * len(loader), options.pretrained, options.lr)
-    predictor = Predictor(model, replace(speed, compile_mode=None), max_scale)
+    predictor = Predictor(Engine(model, replace(speed, compile_mode=None)), max_scale)
     run = Run(options.out, {"options": asdict(options), "model": asdict(config)}, max_scale)
     split = "holdout" if options.holdout else "val"
     say(

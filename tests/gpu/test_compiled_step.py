@@ -10,7 +10,7 @@ from rgbtdet.model.losses import losses
 
 from helpers import DEVICE, small
 
-OPERATIONS = {"dct_pool", "window_attention", "haar_split", "haar_merge"}
+OPERATIONS = {"dct_pool", "window_attention", "haar_split", "haar_merge", "group_norm_relu"}
 BACKWARD = {f"{name}_backward" for name in OPERATIONS - {"dct_pool"}}
 
 

@@ -14,7 +14,13 @@ every_case = pytest.mark.parametrize("make", cases.CASES)
 
 @pytest.mark.parametrize(
     ("make", "constants"),
-    [(cases.dct_pool, (8, 1.0, True)), (cases.window_attention, (4,)), (cases.haar_split, ()), (cases.haar_merge, ())],
+    [
+        (cases.dct_pool, (8, 1.0, True)),
+        (cases.window_attention, (4,)),
+        (cases.haar_split, ()),
+        (cases.haar_merge, ()),
+        (cases.group_norm_relu, (2,)),
+    ],
 )
 def test_opcheck(make, constants):
     operation = getattr(torch.ops.rgbtdet, make.__name__).default

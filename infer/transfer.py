@@ -1,0 +1,87 @@
+"""Pictures onto the device's canvases, and detections back, without making the host wait."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..data.batches import Frames, fitted
+from ..data.images import Pair
+from ..kernels import Kept
+
+
+class Prepared(NamedTuple):
+    views: list[Tensor | None]  # Each (H, W, C), as large as it was given.
+    size: tuple[int, int]  # The width and height that boxes refer to.
+    extent: tuple[int, int]  # The same, on the canvas.
+
+
+class Uploader:
+    def __init__(self, device: torch.device, size: tuple[int, int], max_scale: float) -> None:
+        self.device, self.size, self.max_scale = device, size, max_scale
+        self.stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+
+    def prepare(self, pair: Pair) -> Prepared:
+        views = [image and self._pinned(np.atleast_3d(np.asarray(image))) for image in pair]
+        return Prepared(views, pair.size, fitted(pair.size, self.size, self.max_scale))
+
+    def _pinned(self, values: np.ndarray) -> Tensor:
+        tensor = torch.empty(values.shape, dtype=torch.uint8, pin_memory=self.stream is not None)
+        tensor.numpy()[:] = values
+        return tensor
+
+    def __call__(self, frames: Sequence[Prepared], batch: int) -> Frames:
+        """Canvases past the last frame are empty. On a GPU the copies run beside the batch before."""
+        if self.stream is None:
+            return self._canvases(frames, batch)
+        main = torch.cuda.current_stream(self.device)
+        with torch.cuda.stream(self.stream):
+            canvases = self._canvases(frames, batch)
+        main.wait_stream(self.stream)
+        for x in canvases:
+            if x is not None:
+                x.record_stream(main)
+        return canvases
+
+    def _canvases(self, frames: Sequence[Prepared], batch: int) -> Frames:
+        views: list[Tensor | None] = [None, None]
+        for view, first in enumerate(frames[0].views):
+            if first is not None:
+                # The model reads nothing outside a picture's extent.
+                canvases = torch.empty(batch, *self.size[::-1], first.shape[2], dtype=torch.uint8, device=self.device)
+                for index, (pictures, _, (width, height)) in enumerate(frames):
+                    place(pictures[view], canvases[index, :height, :width])
+                views[view] = canvases.movedim(-1, 1)
+        extents = [frame.extent for frame in frames] + [(0, 0)] * (batch - len(frames))
+        extent = torch.tensor(extents, pin_memory=self.stream is not None)
+        return Frames(views[0], views[1], extent.to(self.device, non_blocking=True))
+
+
+def place(picture: Tensor, area: Tensor) -> None:
+    """Copy (H, W, C) pixels into `area`, resized on its device with the filter that training uses."""
+    if picture.shape != area.shape:
+        picture = picture.to(area.device, non_blocking=True)[None].movedim(-1, 1)
+        if area.is_cuda:  # Only a CPU resizes integers.
+            picture = picture.float() + 0.5
+        picture = F.interpolate(picture, area.shape[:2], mode="bilinear", antialias=True)[0].movedim(0, -1)
+    area.copy_(picture, non_blocking=True)
+
+
+class Download:
+    """A batch's detections on their way to the host, where the next batch cannot overwrite them."""
+
+    def __init__(self, kept: Kept) -> None:
+        self.arrived = None
+        if isinstance(kept.rows, Tensor) and isinstance(kept.counts, Tensor) and kept.rows.is_cuda:
+            self.kept = Kept(kept.rows.to("cpu", non_blocking=True), kept.counts.to("cpu", non_blocking=True))
+            self.arrived = torch.cuda.current_stream(kept.rows.device).record_event()
+        else:
+            self.kept = kept
+
+    def wait(self) -> list[np.ndarray]:
+        if self.arrived is not None:
+            self.arrived.synchronize()
+        return [rows.numpy(force=True) for rows in self.kept.frames()]
