@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .runtime import MAX_REGISTERS, ceil_div, jit, launch, new_map, next_power_of_2, read, tl, use_kernel, widen, write
+from .runtime import MAX_REGISTERS, ceil_div, jit, launch, new_map, next_power_of_2, read, tl, use_kernel, write
 
 EPS = 1e-5
 MAX_RUNS = 64  # Of one image. It does not depend on the batch, so neither does the result.
@@ -28,8 +28,9 @@ def group_norm_relu(x: Tensor, weight: Tensor, bias: Tensor, groups: int) -> Ten
 
 
 def group_norm_relu_reference(x: Tensor, weight: Tensor, bias: Tensor, groups: int) -> Tensor:
+    wide = torch.promote_types(x.dtype, torch.float32)
     # Only a CPU takes a half-precision map with float32 weights.
-    return F.group_norm(x if x.is_cpu else widen(x), groups, weight, bias, EPS).relu().to(x.dtype)
+    return F.group_norm(x if x.is_cpu else x.to(wide), groups, weight.to(wide), bias.to(wide), EPS).relu().to(x.dtype)
 
 
 @jit
@@ -93,11 +94,13 @@ def group_sums_kernel(
     pivot = _pivot(x, n, group, GROUPS, SIZE)
     first = tl.zeros((TILE[0], TILE[1], 1), tl.float32)
     second = tl.zeros_like(first)
-    for start in range(0, span, TILE[0]):
+    start = 0
+    while start < span:
         row, column, mask = _tile(run * span + start, cells, width, real, TILE[0])
         value = tl.where(mask, read(x, n, c, row, column, mask) - pivot, 0.0)
         first += tl.sum(value, 2, keep_dims=True)
         second += tl.sum(value * value, 2, keep_dims=True)
+        start += TILE[0]
     write(sums, n, group, run, 0, group < GROUPS, _by_group(first))
     write(sums, n, group, run, 1, group < GROUPS, _by_group(second))
 
@@ -128,10 +131,12 @@ def group_norm_relu_kernel(
         write(moments, n, group, 0, 0, group < GROUPS, mean)
         write(moments, n, group, 0, 1, group < GROUPS, inverse_deviation)
     gain, shift = _affine(weight, bias, c, real)
-    for start in range(0, span, TILE[0]):
+    start = 0
+    while start < span:
         row, column, mask = _tile(run * span + start, cells, width, real, TILE[0])
         value = (read(x, n, c, row, column, mask) - mean) * inverse_deviation * gain + shift
         write(out, n, c, row, column, mask, tl.maximum(value, 0.0, propagate_nan=tl.PropagateNan.ALL))
+        start += TILE[0]
 
 
 @jit
@@ -164,7 +169,8 @@ def group_norm_relu_grad_kernel(
     else:
         first, second = _totals(sums, n, group, runs, GROUPS, RUNS)
         first, second = first / cells / SIZE, second / cells / SIZE
-    for start in range(0, span, TILE[0]):
+    start = 0
+    while start < span:
         row, column, mask = _tile(run * span + start, cells, width, real, TILE[0])
         normed = (read(x, n, c, row, column, mask) - mean) * inverse_deviation
         g = tl.where(normed * gain + shift > 0, read(grad, n, c, row, column, mask), 0.0)
@@ -173,6 +179,7 @@ def group_norm_relu_grad_kernel(
             d_shift += g
         else:
             write(d_x, n, c, row, column, mask, (g * gain - first - normed * second) * inverse_deviation)
+        start += TILE[0]
     if SUMMING:
         by_gain, by_shift = tl.sum(d_gain, 0, keep_dims=True), tl.sum(d_shift, 0, keep_dims=True)
         write(d_affine, n, c, run, 0, real, by_gain)

@@ -3,6 +3,8 @@
 A program owns one frame, and waits for nothing on the host. A candidate is one int64 key, its score's bits
 above its reversed index, so the largest key is the best candidate and ties go to the earlier one. The first
 `CHUNK` candidates stay in registers; any more are walked in memory.
+
+Loops are `while`: with a current NumPy, the interpreter of Triton 3.6 takes no run-time bound in `range`.
 """
 
 from __future__ import annotations
@@ -92,13 +94,17 @@ def _keep_best(keys: tl.tensor, first: tl.tensor, last: tl.tensor, limit: tl.ten
     for bit in range(63):
         trial = floor | (tl.full((), 1 << 62, tl.int64) >> bit)
         above = tl.zeros((SCAN,), tl.int32)
-        for start in range(first, last, SCAN):
+        start = first
+        while start < last:
             slot = start + tl.arange(0, SCAN)
             above += tl.load(keys + slot, slot < last, 0) >= trial
+            start += SCAN
         floor = tl.where(tl.sum(above) >= limit, trial, floor)
-    for start in range(first, last, SCAN):
+    start = first
+    while start < last:
         slot = start + tl.arange(0, SCAN)
         tl.store(keys + slot, 0, (slot < last) & (tl.load(keys + slot, slot < last, 0) < floor))
+        start += SCAN
 
 
 @jit
@@ -128,7 +134,8 @@ def nms_kernel(
     count = tl.zeros((), tl.int32)
     for level in tl.static_range(len(bounds) - 1):
         first, end = count, bounds[level + 1] * CLASSES
-        for start in range(bounds[level] * CLASSES, end, SCAN):
+        start = tl.full((), bounds[level] * CLASSES, tl.int32)
+        while start < end:
             index = start + tl.arange(0, SCAN)
             score = tl.load(scores + index, index < end, 0.0)
             passing = (index < end) & (score >= lowest)
@@ -138,6 +145,7 @@ def nms_kernel(
             packed = score.to(tl.int32, bitcast=True).to(tl.int64) << 32 | (0x7FFFFFFF - index)
             tl.store(keys + count + tl.cumsum(passing.to(tl.int32)) - 1, packed, passing)
             count += tl.sum(passing.to(tl.int32))
+            start += SCAN
         tl.debug_barrier()  # Other threads read these keys next.
         if count - first > per_level:
             _keep_best(keys, first, count, per_level, SCAN)
@@ -147,8 +155,10 @@ def nms_kernel(
     key = tl.load(keys + lane, lane < count, 0)
     held = _candidate(key, boxes, CLASSES)
     contenders = key
-    for start in range(CHUNK, count, CHUNK):
+    start = tl.full((), CHUNK, tl.int32)
+    while start < count:
         contenders = tl.maximum(contenders, tl.load(keys + start + lane, start + lane < count, 0))
+        start += CHUNK
     best = tl.max(contenders)
     kept = tl.zeros((), tl.int32)
     while (best > 0) & (kept < per_frame):
@@ -160,11 +170,13 @@ def nms_kernel(
         kept += 1
         key = _survivors(key, held, best, winner, iou)
         contenders = key
-        for start in range(CHUNK, count, CHUNK):
+        start = tl.full((), CHUNK, tl.int32)
+        while start < count:
             more = tl.load(keys + start + lane, start + lane < count, 0)
             more = _survivors(more, _candidate(more, boxes, CLASSES), best, winner, iou)
             tl.store(keys + start + lane, more, start + lane < count)
             contenders = tl.maximum(contenders, more)
+            start += CHUNK
         best = tl.max(contenders)
     tl.store(counts + n, kept)
 
