@@ -12,6 +12,7 @@ from ..kernels.runtime import ceil_div
 
 # The largest error ratio that rounding explains. Triton's interpreter truncates to bfloat16 where a GPU rounds.
 TOLERANCE = {torch.float32: 1e-4, torch.float16: 3e-3, torch.bfloat16: 2e-2}
+EXACT_IOU = 0.3125  # Exact in binary, as the boxes of `scored_boxes` are, so that rounding decides nothing.
 Shape = tuple[int, int, int, int]
 
 

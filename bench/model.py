@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from copy import deepcopy
+from functools import partial
 from itertools import cycle
 from typing import Any
 
@@ -11,8 +12,10 @@ import torch._inductor.config
 from ..data.batches import Frames
 from ..infer.engine import SCORING, TOLERANCE, Engine
 from ..infer.fast import FastEngine
+from ..infer.predictor import Predictor
 from ..model.config import ModelConfig
 from .cost import cost
+from .files import file_row
 from .inputs import laid_out, random_frames, random_model
 from .timing import Plan, Row, interleaved, require_agreement, warm_up
 
@@ -24,18 +27,27 @@ def model_rows(name: str, config: ModelConfig, batches: Sequence[int], plan: Pla
         torch.compiler.reset()
         inputs = [random_frames(config, batch, plan.device) for _ in range(4)]
         expected = reference.dense(inputs[0])
-        calls, facts = {}, {}
+        calls, facts, engines = {}, {}, {}
         for variant in plan.variants:
-            engine = (FastEngine if variant == "ours" else Engine)(deepcopy(model), plan.speed(variant))
+            engines[variant] = engine = (FastEngine if variant == "ours" else Engine)(
+                deepcopy(model), plan.speed(variant)
+            )
             calls[variant] = _searcher(engine, inputs)
             with torch._inductor.config.patch(freezing=variant == "compiled"):
                 facts[variant] = warm_up(calls[variant], engine.model, plan.device)
                 error = engine.dense(laid_out(inputs[0], engine.speed)).error(expected)
             require_agreement(name, variant, error, TOLERANCE[engine.speed.dtype])
             facts[variant]["error"] = error
-        for variant, row in interleaved(calls, plan).items():
+        if compiled := engines.get("compiled"):  # Its network alone, to show how much of its time is NMS.
+            calls["network"] = partial(compiled.dense, inputs[0])
+        times = interleaved(calls, plan)
+        if compiled:
+            facts["compiled"]["network_ms"] = times.pop("network")["median_ms"]
+        for variant, row in times.items():
             rate = {"fps": 1000 * batch / row["median_ms"], "gflops": gflops}
             yield {"name": name, "variant": variant, "batch": batch, **row, **rate, **facts[variant]}
+        if "ours" in engines and batch == Predictor(engines["ours"]).batch:
+            yield {"name": f"files/{name}", "variant": "ours", **file_row(engines["ours"], plan)}
 
 
 def _searcher(engine: Engine, inputs: list[Frames]) -> Callable[[], Any]:

@@ -33,7 +33,7 @@ class Pair(NamedTuple):
 def read_pair(visible: Source | None, thermal: Source | None) -> Pair:
     if visible is None and thermal is None:
         raise InputError("there is no image: give a visible view, a thermal view or both")
-    colour = None if visible is None else _open(visible, "visible").convert("RGB")
+    colour = None if visible is None else _in_mode(_open(visible, "visible"), "RGB")
     heat = None if thermal is None else _open(thermal, "thermal")
     if heat and _is_colourful(heat):
         if colour and not _is_colourful(colour):
@@ -53,7 +53,7 @@ def read_pair(visible: Source | None, thermal: Source | None) -> Pair:
                 "crop the visible view to the thermal camera's field of view"
             )
         warnings.warn(f"views of {sizes} are taken to show the same field of view", InputNotice, stacklevel=1)
-    return Pair(colour, heat and heat.convert("L"))
+    return Pair(colour, heat and _in_mode(heat, "L"))
 
 
 def window(values: np.ndarray) -> np.ndarray:
@@ -70,6 +70,10 @@ def window(values: np.ndarray) -> np.ndarray:
     black, bulk, top = np.percentile(values[finite], [0.1, 99.9, 100])
     span = min(top - black, 4 * (bulk - black)) or top - black or 1.0
     return np.rint(255 * np.clip((np.where(finite, values, black) - black) / span, 0, 1)).astype(np.uint8)
+
+
+def _in_mode(image: Image.Image, mode: str) -> Image.Image:
+    return image if image.mode == mode else image.convert(mode)  # `convert` copies even so.
 
 
 def _name(source: Source | None, view: str) -> str:

@@ -39,7 +39,7 @@ class Dense(NamedTuple):
     levels: Sequence[int]
 
     def error(self, expected: "Dense") -> float:
-        """The worse of the logits' error against their spread, or 1 if that is less, and the boxes' against their sizes."""
+        """The worse of the logits' error against their spread (at least 1), and the boxes' against their sizes."""
         logits, wanted = self.scores.logit(1e-6), expected.scores.logit(1e-6)
         sizes = expected.boxes[..., 2:] - expected.boxes[..., :2]
         logit_error = (logits - wanted).square().mean().sqrt() / wanted.std().clamp_min(1)

@@ -70,7 +70,8 @@ class FastEngine(Engine):
             rest = iter(tensors)
             return Engine.dense(self, Frames(*(x if x is None else next(rest) for x in frames)))[:2]
 
-        program = Program(network, given(frames))
+        # Traced on other frames than it is checked on, so that nothing of a frame can pass for a constant.
+        program = Program(network, [torch.zeros_like(x) for x in given(frames)])
         if self.compiles:
             program.compile()
         expected = self.reference.dense(Frames(*(x if x is None else x[:1] for x in frames)))

@@ -1,20 +1,36 @@
 """A convolution with its bias, residual and ReLU as one call of cuBLAS, cuDNN or oneDNN. For inference only."""
 
+from collections.abc import Sequence
+from typing import NamedTuple
+
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from .runtime import new_map
 
-
-def packed(
-    weight: Tensor, shape: list[int], stride: list[int], padding: list[int], dilation: list[int], groups: int
-) -> Tensor:
-    """`weight` as the library reads it fastest, for inputs of `shape`."""
-    return weight.contiguous(memory_format=torch.channels_last)
+mkldnn = torch.ops.mkldnn
 
 
-def is_matrix_product(weight: Tensor, stride: list[int], padding: list[int], groups: int) -> bool:
-    return (*weight.shape[2:], *stride, groups) == (1, 1, 1, 1, 1) and not any(padding)
+class Geometry(NamedTuple):
+    stride: Sequence[int]
+    padding: Sequence[int]
+    dilation: Sequence[int]
+    groups: int
+
+    def is_matrix_product(self, weight: Tensor) -> bool:
+        return (*weight.shape[2:], *self.stride, self.groups) == (1, 1, 1, 1, 1) and not any(self.padding)
+
+
+def packed(weight: Tensor, shape: Sequence[int], geometry: Geometry) -> Tensor:
+    """`weight` as its library reads it fastest, for inputs of `shape`."""
+    weight = weight.contiguous(memory_format=torch.channels_last)
+    if weight.is_cpu and torch.backends.mkldnn.is_available():
+        supported = {torch.bfloat16: mkldnn._is_mkldnn_bf16_supported(), torch.float32: True}
+        if supported.get(weight.dtype):
+            stride, padding, dilation, groups = geometry
+            return mkldnn._reorder_convolution_weight(weight, padding, stride, dilation, groups, shape)
+    return weight
 
 
 @torch.library.custom_op("rgbtdet::fused_conv", mutates_args=())
@@ -24,41 +40,35 @@ def fused_conv(
     bias: Tensor,
     residual: Tensor | None,
     relu: bool,
-    stride: list[int],
-    padding: list[int],
-    dilation: list[int],
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
     groups: int,
 ) -> Tensor:
-    """Maps are channels-last. A residual comes with a ReLU, and on a GPU so does all but a matrix product."""
-    geometry = (stride, padding, dilation, groups)
-    if not x.is_cuda:
-        pointwise, geometry = torch.ops.mkldnn._convolution_pointwise, (padding, stride, dilation, groups)
+    """Maps are channels-last, and `weight` is `packed`. A residual comes with a ReLU and without groups."""
+    geometry = Geometry(stride, padding, dilation, groups)
+    if weight.is_mkldnn:
+        rest = (weight, bias, padding, stride, dilation, groups)
         if residual is None:
-            out = pointwise(x, weight, bias, *geometry, "relu" if relu else "none", [], "")
+            out = mkldnn._convolution_pointwise(x, *rest, "relu" if relu else "none", [], "")
         else:
-            out = pointwise.binary(x, residual, weight, bias, *geometry, "add", 1.0, "relu", [], "")
-    elif residual is not None:
-        out = torch.cudnn_convolution_add_relu(x, weight, residual, 1, bias, *geometry)
-    elif is_matrix_product(weight, stride, padding, groups):
+            out = mkldnn._convolution_pointwise.binary(x, residual, *rest, "add", 1.0, "relu", [], "")
+    elif residual is None and geometry.is_matrix_product(weight):
         product = torch._addmm_activation if relu else torch.addmm
         cells = product(bias, x.movedim(1, -1).flatten(0, 2), weight.flatten(1).T)
         out = cells.unflatten(0, (len(x), *x.shape[2:])).movedim(-1, 1)
-    else:
+    elif x.is_cuda and residual is not None:
+        out = torch.cudnn_convolution_add_relu(x, weight, residual, 1, bias, *geometry)
+    elif x.is_cuda and relu:
         out = torch.cudnn_convolution_relu(x, weight, bias, *geometry)
+    else:
+        out = F.conv2d(x, weight, bias, *geometry)
+        out = out if residual is None else out.add_(residual)
+        out = out.relu_() if relu else out
     return out.contiguous(memory_format=torch.channels_last)
 
 
 @fused_conv.register_fake
-def _(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor,
-    residual: Tensor | None,
-    relu: bool,
-    stride: list[int],
-    padding: list[int],
-    dilation: list[int],
-    groups: int,
-) -> Tensor:
-    sides = zip(x.shape[2:], weight.shape[2:], stride, padding, dilation, strict=True)
+def _(x: Tensor, weight: Tensor, bias: Tensor, residual: Tensor | None, relu: bool, *geometry: Sequence[int]) -> Tensor:
+    sides = zip(x.shape[2:], weight.shape[2:], *geometry[:3], strict=True)
     return new_map(x, len(x), len(bias), *((n + 2 * p - d * (k - 1) - 1) // s + 1 for n, k, s, p, d in sides))

@@ -95,7 +95,9 @@ def test_info(figures):
 def test_doctor(figures):
     pytest.importorskip("triton")
     results = {row["name"]: row["ok"] for row in figures("doctor")["kernels"]}
-    assert results == dict.fromkeys(["dct_pool", "window_attention", "haar_split", "haar_merge"], True)
+    assert results == dict.fromkeys(
+        ["dct_pool", "window_attention", "haar_split", "haar_merge", "group_norm_relu", "nms"], True
+    )
 
 
 def test_doctor_fails_with_a_kernel(cli, monkeypatch):
@@ -110,8 +112,10 @@ def test_doctor_fails_with_a_kernel(cli, monkeypatch):
 def test_bench(figures, what, name):
     record = figures("bench", what, "--model", "coxnet", *SMALL, "--variants", "eager", "ours", "--seconds", 0)
     assert {"device", "commit"} <= record["environment"].keys()
-    assert [(row["name"], row["variant"]) for row in record["rows"]] == [(name, "eager"), (name, "ours")]
-    assert all(0 < row["median_ms"] <= row["p95_ms"] and row["peak_mb"] > 1 for row in record["rows"])
+    expected = [(name, "eager"), (name, "ours"), *[(f"files/{name}", "ours")] * (what == "model")]
+    assert [(row["name"], row["variant"]) for row in record["rows"]] == expected
+    assert all(0 < row["median_ms"] <= row["p95_ms"] for row in record["rows"])
+    assert all(row["peak_mb"] > 1 for row in record["rows"][:2])
 
 
 def test_kernels_have_no_speed_on_a_cpu(figures):

@@ -2,17 +2,16 @@ import pytest
 import torch
 
 from rgbtdet import kernels
-from rgbtdet.bench.cases import same_detections, scored_boxes
+from rgbtdet.bench.cases import EXACT_IOU, same_detections, scored_boxes
 
 from helpers import DEVICE, ON_GPU
 
 
-def both_ways(scores, boxes, threshold, levels, iou=0.3125, **limits):
-    """The default IoU is exact in binary, as the boxes are, so that rounding decides nothing."""
+def both_ways(scores, boxes, threshold, levels, **limits):
     results = []
     for backend in ("triton", "reference"):
         with kernels.backend(backend):
-            results.append(kernels.nms(scores, boxes, scores.new_tensor(threshold), levels, iou, **limits))
+            results.append(kernels.nms(scores, boxes, scores.new_tensor(threshold), levels, EXACT_IOU, **limits))
     assert same_detections(*results)
     return results[0].frames()
 
