@@ -22,7 +22,7 @@ from ..model.config import PRESETS, miniature
 from .workers import SKIPPED, alone, crew, supervise
 
 MODELS = ("hybrid", "qa2fdet", "coxnet")
-VARIANTS = ("eager", "compiled", "ours")
+VARIANTS = ("eager", "compiled", "ours", "uncompiled")
 # In order of worth, for when time runs out.
 STEPS = (
     "doctor",

@@ -12,12 +12,13 @@ import torch._inductor.config
 from ..data.batches import Frames
 from ..infer.engine import SCORING, TOLERANCE, Engine
 from ..infer.fast import FastEngine
-from ..infer.predictor import Predictor
+from ..infer.predictor import batch_size
 from ..model.config import ModelConfig
+from ..model.detector import Detector
 from .cost import cost
 from .files import file_row
 from .inputs import laid_out, random_frames, random_model
-from .timing import Plan, Row, interleaved, require_agreement, warm_up
+from .timing import Plan, Row, Variant, interleaved, require_agreement, warm_up
 
 
 def model_rows(name: str, config: ModelConfig, batches: Sequence[int], plan: Plan) -> Iterator[Row]:
@@ -27,11 +28,11 @@ def model_rows(name: str, config: ModelConfig, batches: Sequence[int], plan: Pla
         torch.compiler.reset()
         inputs = [random_frames(config, batch, plan.device) for _ in range(4)]
         expected = reference.dense(inputs[0])
-        calls, facts, engines = {}, {}, {}
+        calls: dict[str, Callable[[], Any]] = {}
+        facts: dict[str, Row] = {}
+        engines = {}
         for variant in plan.variants:
-            engines[variant] = engine = (FastEngine if variant == "ours" else Engine)(
-                deepcopy(model), plan.speed(variant)
-            )
+            engines[variant] = engine = _engine(variant, deepcopy(model), plan)
             calls[variant] = _searcher(engine, inputs)
             with torch._inductor.config.patch(freezing=variant == "compiled"):
                 facts[variant] = warm_up(calls[variant], engine.model, plan.device)
@@ -43,11 +44,19 @@ def model_rows(name: str, config: ModelConfig, batches: Sequence[int], plan: Pla
         times = interleaved(calls, plan)
         if compiled:
             facts["compiled"]["network_ms"] = times.pop("network")["median_ms"]
-        for variant, row in times.items():
+        for label, row in times.items():
             rate = {"fps": 1000 * batch / row["median_ms"], "gflops": gflops}
-            yield {"name": name, "variant": variant, "batch": batch, **row, **rate, **facts[variant]}
-        if "ours" in engines and batch == Predictor(engines["ours"]).batch:
-            yield {"name": f"files/{name}", "variant": "ours", **file_row(engines["ours"], plan)}
+            yield {"name": name, "variant": label, "batch": batch, **row, **rate, **facts[label]}
+        # A thousand files are too few for the default path to compile.
+        if (starting := engines.get("uncompiled")) and batch == batch_size(plan.device, config.size):
+            yield {"name": f"files/{name}", "variant": "ours", **file_row(starting, plan)}
+
+
+def _engine(variant: Variant, model: Detector, plan: Plan) -> Engine:
+    """A long job reaches `ours`, having begun as `uncompiled`."""
+    if variant in ("ours", "uncompiled"):
+        return FastEngine(model, plan.ours, compile=variant == "ours")
+    return Engine(model, plan.speed(variant))
 
 
 def _searcher(engine: Engine, inputs: list[Frames]) -> Callable[[], Any]:

@@ -45,7 +45,7 @@ def profile(config: ModelConfig, speed: Speed, batch: int, out: Path) -> dict[st
     if not speed.compile_mode:
         name_ranges(model)
     engine, frames = (
-        (FastEngine if speed.compile_mode else Engine)(model, speed),
+        FastEngine(model, speed, compile=True) if speed.compile_mode else Engine(model, speed),
         random_frames(config, batch, speed.device),
     )
     for _ in range(WARM_UP):

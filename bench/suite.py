@@ -1,18 +1,22 @@
 """Running a benchmark and showing its rows."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, Literal
+
+import torch
 
 from ..data.errors import InputError
 from ..infer.terminal import say, show_table
 from ..model.config import ModelConfig
+from .counts import count_rows
 from .kernels import kernel_rows
 from .model import model_rows
 from .records import environment
 from .timing import Plan, Row
 from .training import training_rows
 
-Kind = Literal["kernels", "model", "train"]
+Kind = Literal["kernels", "model", "train", "counts"]
 GPU_BATCHES = {"kernels": (1, 8, 32), "model": (1, 16), "train": (8,)}
 COLUMNS = {
     "median_ms": ("median ms", "{:.4g}"),
@@ -26,11 +30,21 @@ COLUMNS = {
 
 
 def benchmark(kind: Kind, name: str, config: ModelConfig, batches: Sequence[int] | None, plan: Plan) -> dict[str, Any]:
+    if kind == "counts":
+        rows = list(count_rows(name, config))
+        lines = ([row["variant"], row["launches"], f"{row['bytes'] / 1e6:.0f}"] for row in rows)
+        show_table(f"Counted for one frame of {name} on a GPU", ["variant", "launches", "MB moved"], lines)
+        return {"environment": environment(torch.device("cpu")) | {"device": "counts"}, "rows": rows}
     batches = batches or GPU_BATCHES[kind][: None if plan.device.type == "cuda" else 1]
     if min(batches) < 1 or not plan.variants:
         raise InputError("--batch takes sizes of 1 or more, and --variants at least one name")
+    if kind != "model":
+        plan = replace(plan, variants=[variant for variant in plan.variants if variant != "uncompiled"])
     where = environment(plan.device)
-    say(f"Timing on {where['device']}" + "; compiling takes minutes" * ("compiled" in plan.variants))
+    say(
+        f"Timing on {where['device']}"
+        + "; compiling takes minutes" * ("compiled" in plan.variants or (kind == "model" and "ours" in plan.variants))
+    )
     if kind == "kernels":
         rows = list(kernel_rows(config, batches, plan))
     else:

@@ -7,14 +7,14 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import numpy as np
 import torch
 
 from ..model.speed import Speed
 
-Variant = Literal["eager", "compiled", "ours"]
+Variant = Literal["eager", "compiled", "ours", "uncompiled"]
 Row = dict[str, Any]
 MIN_ROUNDS, MAX_ROUNDS = 5, 500
 WARM_UP = 3  # CUDA graphs run once eagerly and are recorded on the second call.
@@ -23,7 +23,7 @@ WARM_UP = 3  # CUDA graphs run once eagerly and are recorded on the second call.
 @dataclass(frozen=True)
 class Plan:
     ours: Speed
-    variants: Sequence[Variant] = ("eager", "compiled", "ours")
+    variants: Sequence[Variant] = get_args(Variant)
     seconds: float = 5.0
     best_mode: str = "max-autotune"  # How `compiled` is compiled.
     alone: Callable[[], AbstractContextManager[Any]] = nullcontext  # Holds off other work while timing.

@@ -22,6 +22,14 @@ class Frames(NamedTuple):
     thermal: Tensor | None
     extent: Tensor  # (B, 2): each picture's width and height.
 
+    def map(self, change: Callable[[Tensor], Tensor]) -> "Frames":
+        visible, thermal = (x if x is None else change(x) for x in self[:2])
+        return Frames(visible, thermal, change(self.extent))
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return [x for x in self if x is not None]
+
 
 class Targets(NamedTuple):
     """A batch's boxes in input pixels, padded to one count. Padding is neither counted nor ignored."""

@@ -26,7 +26,7 @@ def evaluate(predictor: Predictor, split: Split, protocol: ProtocolName | None =
     found: list[Found] = []
     repaired: Counter[str] = Counter()
     frames = tracked(prefetch(load, split.frames), len(split.frames), "scoring")
-    for (labels, repairs), x in predictor.stream(frames, SCORING):
+    for (labels, repairs), x in predictor.stream(frames, len(split.frames), SCORING):
         found.append(Found(to_xywh(x.boxes), x.scores, x.class_ids))
         truth.append(labels)
         repaired += repairs

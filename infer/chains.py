@@ -1,12 +1,13 @@
 """Cutting a traced graph into chains of steps, so that those which do not need each other can run side by side."""
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch.fx import Graph, GraphModule, Node
+from torch.fx.node import map_arg
 
 from ..model.layers import channels_last
 from .trace import is_view
@@ -16,7 +17,7 @@ LIBRARY_CALLS = ("aten::convolution", "aten::addmm", "aten::mm", "aten::bmm", "a
 
 @dataclass
 class Chain:
-    run: Callable[..., Any]
+    run: Any  # A module, or its compiled form: from `inputs` to `outputs`.
     inputs: list[Node]
     outputs: list[Node]
     fusible: bool  # Whether a compiler has anything to do here.
@@ -38,7 +39,7 @@ def chain_of(nodes: list[Node]) -> Chain:
     outputs = [node for node in nodes if not inside.issuperset(node.users)]
     copies = {x: graph.placeholder(f"x{index}") for index, x in enumerate(inputs)}
     for node in nodes:  # Under new names, so that the same steps are the same code in the compiler's cache.
-        copies[node] = graph.call_function(node.target, *torch.fx.node.map_arg((node.args, node.kwargs), copies.get))
+        copies[node] = graph.create_node(node.op, node.target, *map_arg((node.args, node.kwargs), copies.__getitem__))
     graph.output([copies[node] for node in outputs])
     idle = (operator.getitem, channels_last)
     fusible = not all(is_library_call(node) or is_view(node) or node.target in idle for node in nodes)

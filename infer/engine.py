@@ -50,16 +50,16 @@ class Dense(NamedTuple):
 class Engine:
     """What a call returns may be overwritten by the next."""
 
-    pads_batches = False  # Whether a new batch size costs more than a few blank frames.
-
     def __init__(self, model: Detector, speed: Speed) -> None:
         self.model, self.speed = model, speed
         self._network = accelerate(model, self._forward, speed)
 
-    def search(self, frames: Frames, limits: Limits) -> kernels.Kept:
-        return self.select(
-            self.dense(frames), frames.extent.new_full((), limits.threshold, dtype=torch.float32), limits
-        )
+    def search(self, frames: Frames, limits: Limits, job: int = 0) -> kernels.Kept:
+        """`job` is the number of frames in the job that these belong to, where that is known."""
+        return self.select(self.dense(frames), self.threshold(limits), limits)
+
+    def threshold(self, limits: Limits) -> Tensor:
+        return torch.full((), limits.threshold, dtype=torch.float32, device=self.speed.device)
 
     @torch.no_grad()
     def dense(self, frames: Frames) -> Dense:

@@ -21,6 +21,7 @@ RESULTS, PICTURES = FILES = ("detections.json", "pictures")
 class Loaded(NamedTuple):
     paths: Paths
     pair: Pair
+    prepared: Prepared
 
 
 def find_inputs(folder: Path | None, visible: Path | None, thermal: Path | None) -> Paths:
@@ -60,21 +61,21 @@ def predict(detector: Predictor, inputs: Paths, out: Path, threshold: float, pic
         skipped.append({"path": str(path), "reason": reason})
         complain("skipped", reason)
 
-    def load(paths: Paths) -> tuple[Loaded, Prepared] | tuple[Paths, InputError]:
+    def load(paths: Paths) -> Loaded | tuple[Paths, InputError]:
         try:
             pair = read_pair(*paths)
         except InputError as error:
             return paths, error
-        return Loaded(paths, pair), detector.prepare(pair)
+        return Loaded(paths, pair, detector.prepare(pair))
 
     def readable() -> Iterator[tuple[Loaded, Prepared]]:
-        for frame, outcome in tracked(prefetch(load, frames.values()), len(frames), "searching"):
-            if isinstance(frame, Loaded) and isinstance(outcome, Prepared):
-                yield frame, outcome
+        for frame in tracked(prefetch(load, frames.values()), len(frames), "searching"):
+            if isinstance(frame, Loaded):
+                yield frame, frame.prepared
             elif len(frames) == 1:
-                raise outcome
+                raise frame[1]
             else:
-                skip(frame.main, str(outcome))
+                skip(frame[0].main, str(frame[1]))
 
     def finish(result: tuple[Loaded, Detections]) -> dict[str, Any]:
         frame, found = result
@@ -86,7 +87,7 @@ def predict(detector: Predictor, inputs: Paths, out: Path, threshold: float, pic
 
     for orphan in orphans:
         skip(orphan, f"{orphan} has no partner of the same name in the other view")
-    results = {"frames": list(prefetch(finish, detector.stream(readable(), limits))), "skipped": skipped}
+    results = {"frames": list(prefetch(finish, detector.stream(readable(), len(frames), limits))), "skipped": skipped}
     if not results["frames"]:
         raise InputError(f"none of the {len(frames)} frames in {root} could be read: see the reasons above")
     write_json(out / RESULTS, results)

@@ -8,6 +8,7 @@ from itertools import batched, chain, pairwise
 from typing import overload
 
 import numpy as np
+import torch
 
 from ..data.batches import prefetch
 from ..data.errors import InputError, InputNotice
@@ -30,11 +31,19 @@ class Detections:
         return len(self.scores)
 
 
+def batch_size(device: torch.device, size: tuple[int, int]) -> int:
+    """On a GPU, 16 frames of 640x512 for each 16 GB, and no more than 16."""
+    if device.type != "cuda":
+        return 1
+    room = torch.cuda.get_device_properties(device).total_memory // (3000 * size[0] * size[1])
+    return min(max(room, 1), 16)
+
+
 class Predictor:
     def __init__(self, engine: Engine, max_scale: float = 1.0) -> None:
         self.engine, self.config = engine, engine.model.config
         self.uploader = Uploader(engine.speed.device, self.config.size, max_scale)
-        self.batch = 16 if engine.speed.device.type == "cuda" else 1
+        self.batch = batch_size(engine.speed.device, self.config.size)
         self.lock = threading.Lock()  # An engine has one set of inputs and outputs.
 
     @property
@@ -74,7 +83,7 @@ class Predictor:
             return index, self.prepare(read_pair(*(columns[v][index] if v in columns else None for v in Pair._fields)))
 
         frames = [load(0)] if count is None else prefetch(load, range(count))
-        results = [found for _, found in self.stream(frames, limits)]
+        results = [found for _, found in self.stream(frames, count or 1, limits)]
         return results[0] if count is None else results
 
     def usable(self, views: Sequence[str]) -> list[str]:
@@ -94,10 +103,13 @@ class Predictor:
         """The host's share of the work on a frame. Any thread may do it."""
         return self.uploader.prepare(pair)
 
-    def stream[T](self, frames: Iterable[tuple[T, Prepared]], limits: Limits) -> Iterator[tuple[T, Detections]]:
+    def stream[T](
+        self, frames: Iterable[tuple[T, Prepared]], count: int, limits: Limits
+    ) -> Iterator[tuple[T, Detections]]:
         """Each frame's tag with its detections, in order. A GPU works on a batch while the one before is handed out."""
-        batches = enumerate(batched(frames, self.batch))
-        started = ((batch, self._start([x for _, x in batch], limits, number > 0)) for number, batch in batches)
+        # A short batch is filled up, so that no job builds more than one shape.
+        size = self.batch if count > self.batch // 4 else 1
+        started = ((batch, self._start([x for _, x in batch], size, count, limits)) for batch in batched(frames, size))
         for current, _ in pairwise(chain(started, [None])):
             assert current is not None
             for (tag, frame), rows in zip(current[0], current[1].wait(), strict=False):
@@ -105,7 +117,6 @@ class Predictor:
                 ids = rows[:, 5].astype(np.int64)
                 yield tag, Detections(boxes, rows[:, 4].copy(), [self.classes[i] for i in ids], ids)
 
-    def _start(self, frames: list[Prepared], limits: Limits, follows: bool) -> Download:
-        padded = self.engine.pads_batches and (follows or len(frames) > 1)  # So that only two sizes are ever built.
+    def _start(self, frames: list[Prepared], size: int, count: int, limits: Limits) -> Download:
         with self.lock:
-            return Download(self.engine.search(self.uploader(frames, self.batch if padded else len(frames)), limits))
+            return Download(self.engine.search(self.uploader(frames, size), limits, count))

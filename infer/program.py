@@ -1,7 +1,9 @@
 """A traced model, rewritten and ready to run."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from copy import copy
+from dataclasses import replace
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -10,6 +12,7 @@ from torch.fx import Node
 from .chains import Chain, chain_of, split, steps
 from .replay import side_by_side
 from .rewrite import rewrite
+from .terminal import progress, say
 from .trace import is_constant, trace
 
 
@@ -29,18 +32,25 @@ class Program:
         self.inputs: list[Node] = self.graph.find_nodes(op="placeholder")
         self.outputs = self.graph.output_node().all_input_nodes
 
-    def compile(self) -> None:
-        """Have the light steps of each chain fused when it next runs."""
-        for chain in self.chains:
-            if chain.fusible:
-                chain.run = torch.compile(chain.run.forward, fullgraph=True, dynamic=False)
+    def compiled(self, inputs: Sequence[Tensor]) -> Self:
+        """A copy in which torch.compile has fused the light steps of each chain."""
+        twin = copy(self)
+        options: dict[str, Any] = {"fullgraph": True, "dynamic": False}
+        twin.chains = [replace(x, run=torch.compile(x.run.forward, **options)) if x.fusible else x for x in self.chains]
+        with progress() as bar:
+            task = bar.add_task("compiling", total=len(self.chains))
+            if bar.disable:
+                say("Compiling, which takes minutes the first time")
+            twin(*inputs, on_chain=lambda: bar.advance(task))
+        return twin
 
     @torch.no_grad()
-    def __call__(self, *inputs: Tensor) -> list[Tensor]:
+    def __call__(self, *inputs: Tensor, on_chain: Callable[[], None] = lambda: None) -> list[Tensor]:
         values: dict[Node, Any] = self.constants | dict(zip(self.inputs, inputs, strict=True))
 
         def run(chain: Chain) -> None:
             values.update(zip(chain.outputs, chain.run(*(values[x] for x in chain.inputs)), strict=True))
+            on_chain()
 
         if self.lanes:
             side_by_side(self.chains, self.lanes, run)

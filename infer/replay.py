@@ -30,8 +30,8 @@ def side_by_side(chains: Sequence[Chain], lanes: Sequence[torch.cuda.Stream], ru
 class Replay[T]:
     """`function` as a CUDA graph, on tensors of one shape. A call overwrites the result of the one before."""
 
-    def __init__(self, function: Callable[..., T], inputs: Sequence[Tensor | float]) -> None:
-        self.inputs = [torch.as_tensor(x, device="cuda").clone() for x in inputs]
+    def __init__(self, function: Callable[..., T], inputs: Sequence[Tensor]) -> None:
+        self.inputs = [x.clone() for x in inputs]
         stream = torch.cuda.Stream()
         stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(stream):
@@ -42,8 +42,8 @@ class Replay[T]:
         with torch.cuda.graph(self.graph, stream=stream, capture_error_mode="thread_local"):
             self.result = function(*self.inputs)
 
-    def __call__(self, *inputs: Tensor | float) -> T:
+    def __call__(self, *inputs: Tensor) -> T:
         for held, given in zip(self.inputs, inputs, strict=True):
-            held.copy_(given) if isinstance(given, Tensor) else held.fill_(given)
+            held.copy_(given)
         self.graph.replay()
         return self.result

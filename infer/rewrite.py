@@ -15,7 +15,6 @@ from .trace import aten, emit, is_constant, prune
 
 ALIGNMENT = 8  # Tensor cores take channels in eights. Given another count, cuDNN pads and crops in passes of its own.
 BATCH_NORMS = (aten.native_batch_norm.default, aten.cudnn_batch_norm.default)
-OFF = set()
 
 
 @dataclass
@@ -37,8 +36,8 @@ class Conv:
         x, weight, bias, stride, padding, dilation, transposed, _, groups = node.args
         weight = _exact(weight)
         bias = _exact(bias) if bias else weight.new_zeros(node.meta["shape"][1])
-        pairs = (list(values * 2)[:2] for values in (stride, padding, dilation))
-        return cls(node, node, x.meta["shape"], weight, bias, Geometry(*pairs, groups), transposed)
+        stride, padding, dilation = (list(values * 2)[:2] for values in (stride, padding, dilation))
+        return cls(node, node, x.meta["shape"], weight, bias, Geometry(stride, padding, dilation, groups), transposed)
 
     @property
     def is_dense(self) -> bool:
@@ -102,7 +101,7 @@ def _lower(graph: Graph, group: list[Conv], for_gpu: bool) -> None:
     if for_gpu and conv.is_dense:
         half = weight.shape[-1] // 2
         stem = weight.shape[1] <= 4 and weight.shape[2:] == (2 * half + 1,) * 2
-        if stem and geometry == Geometry([2, 2], [half, half], [1, 1], 1) and "fold" not in OFF:
+        if stem and geometry == Geometry([2, 2], [half, half], [1, 1], 1):
             x, weight = emit(graph, fold_pixels, x, half), fold_pixels(weight, 0)
             geometry = geometry._replace(stride=[1, 1], padding=[0, 0])
         if missing := -weight.shape[1] % ALIGNMENT:

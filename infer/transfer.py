@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 import torch.nn.functional as F
+from PIL.Image import Image
 from torch import Tensor
 
 from ..data.batches import Frames, fitted
@@ -14,7 +15,7 @@ from ..kernels import Kept
 
 
 class Prepared(NamedTuple):
-    views: list[Tensor | None]  # Each (H, W, C), as large as it was given.
+    views: dict[str, Tensor]  # Each (H, W, C), as large as it was given.
     size: tuple[int, int]  # The width and height that boxes refer to.
     extent: tuple[int, int]  # The same, on the canvas.
 
@@ -25,10 +26,11 @@ class Uploader:
         self.stream = torch.cuda.Stream(device) if device.type == "cuda" else None
 
     def prepare(self, pair: Pair) -> Prepared:
-        views = [image and self._pinned(np.atleast_3d(np.asarray(image))) for image in pair]
+        views = {view: self._pinned(image) for view, image in pair._asdict().items() if image}
         return Prepared(views, pair.size, fitted(pair.size, self.size, self.max_scale))
 
-    def _pinned(self, values: np.ndarray) -> Tensor:
+    def _pinned(self, image: Image) -> Tensor:
+        values = np.atleast_3d(np.asarray(image))
         tensor = torch.empty(values.shape, dtype=torch.uint8, pin_memory=self.stream is not None)
         tensor.numpy()[:] = values
         return tensor
@@ -41,23 +43,21 @@ class Uploader:
         with torch.cuda.stream(self.stream):
             canvases = self._canvases(frames, batch)
         main.wait_stream(self.stream)
-        for x in canvases:
-            if x is not None:
-                x.record_stream(main)
+        for x in canvases.tensors:
+            x.record_stream(main)
         return canvases
 
     def _canvases(self, frames: Sequence[Prepared], batch: int) -> Frames:
-        views: list[Tensor | None] = [None, None]
-        for view, first in enumerate(frames[0].views):
-            if first is not None:
-                # The model reads nothing outside a picture's extent.
-                canvases = torch.empty(batch, *self.size[::-1], first.shape[2], dtype=torch.uint8, device=self.device)
-                for index, (pictures, _, (width, height)) in enumerate(frames):
-                    place(pictures[view], canvases[index, :height, :width])
-                views[view] = canvases.movedim(-1, 1)
+        views = {}
+        for view, first in frames[0].views.items():
+            # Left unfilled: the model reads nothing outside a picture's extent.
+            canvases = torch.empty(batch, *self.size[::-1], first.shape[2], dtype=torch.uint8, device=self.device)
+            for index, (pictures, _, (width, height)) in enumerate(frames):
+                place(pictures[view], canvases[index, :height, :width])
+            views[view] = canvases.movedim(-1, 1)
         extents = [frame.extent for frame in frames] + [(0, 0)] * (batch - len(frames))
         extent = torch.tensor(extents, pin_memory=self.stream is not None)
-        return Frames(views[0], views[1], extent.to(self.device, non_blocking=True))
+        return Frames(views.get("visible"), views.get("thermal"), extent.to(self.device, non_blocking=True))
 
 
 def place(picture: Tensor, area: Tensor) -> None:

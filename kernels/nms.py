@@ -51,7 +51,7 @@ def nms(
     limits = (list(levels), iou, per_level or everything, per_frame or everything)
     if use_kernel(scores):
         return Kept(*nms_op(scores, boxes, threshold, *limits))
-    rows = [nms_reference(*frame, threshold, *limits) for frame in zip(scores, boxes, strict=True)]
+    rows = [nms_reference(s, b, threshold, *limits) for s, b in zip(scores, boxes, strict=True)]
     return Kept(rows, [len(x) for x in rows])
 
 

@@ -25,13 +25,14 @@ def load(
 ) -> Predictor:
     """The detector in a weights file, ready to be called on images.
 
-    By default it runs on a GPU if there is one, compiled, and in bfloat16 where that is native.
+    By default it runs on a GPU if there is one, and in bfloat16 where that is native. It pauses to compile once it
+    has enough frames to repay that. `compile=True` does so in the first call, and `compile=False` never.
     """
     from rgbtdet.infer.fast import FastEngine
     from rgbtdet.infer.predictor import Predictor
     from rgbtdet.model.speed import choose_speed
     from rgbtdet.model.weights import load_weights
 
-    speed = choose_speed(device, precision, compile)
+    speed = choose_speed(device, precision)
     model, max_scale, _ = load_weights(Path(weights))
-    return Predictor(FastEngine(model, speed), max_scale)
+    return Predictor(FastEngine(model, speed, compile), max_scale)

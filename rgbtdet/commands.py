@@ -43,6 +43,12 @@ class OnDevice:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Searching(OnDevice):
+    compile: bool | None = None
+    """Use torch.compile. By default, where there are enough frames to repay its minutes."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class OfPreset:
     model: str = "hybrid"
     """baseline, qa2fdet, coxnet, coxnet-p2 or hybrid."""
@@ -86,7 +92,7 @@ class Train(TrainOptions, Reporting):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Eval(Reporting, OnDevice):
+class Eval(Reporting, Searching):
     """Score weights on a split of a data set."""
 
     data: Path
@@ -103,7 +109,7 @@ class Eval(Reporting, OnDevice):
         from rgbtdet.eval.evaluate import evaluate
         from rgbtdet.eval.report import show_scores
 
-        detector = rgbtdet.load(self.weights, device=self.device, precision=self.precision, compile=False)
+        detector = rgbtdet.load(self.weights, device=self.device, precision=self.precision, compile=self.compile)
         views = detector.usable(ModelConfig(modality=self.modality or detector.config.modality).views)
         split = open_split(self.data, self.split, views)
         scores = evaluate(detector, split, self.protocol)
@@ -129,7 +135,7 @@ class Score(Reporting):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Predict(Reporting, OnDevice):
+class Predict(Reporting, Searching):
     """Search images, and write detections.json and a picture of each frame with its boxes."""
 
     folder: Positional[Path | None] = None
@@ -149,7 +155,7 @@ class Predict(Reporting, OnDevice):
         from rgbtdet.infer.job import find_inputs, predict
 
         inputs = find_inputs(self.folder, self.visible, self.thermal)
-        detector = rgbtdet.load(self.weights, device=self.device, precision=self.precision, compile=False)
+        detector = rgbtdet.load(self.weights, device=self.device, precision=self.precision, compile=self.compile)
         return predict(detector, inputs, self.out, self.threshold, self.pictures)
 
 
@@ -183,23 +189,34 @@ class Doctor(Reporting):
 
 @dataclass(frozen=True, kw_only=True)
 class Bench(Reporting, OfPreset, OnDevice):
-    """Time the kernels, a model's inference or its training step: eager, compiled and ours."""
+    """Time the kernels, a model's inference or its training step: eager, compiled and ours. Or count launches."""
 
-    what: Positional[Literal["kernels", "model", "train"]]
+    what: Positional[Literal["kernels", "model", "train", "counts"]]
     batch: tuple[int, ...] | None = None
     """Batch sizes. By default 1 (and more on a GPU); 8 for training."""
-    variants: tuple[Literal["eager", "compiled", "ours"], ...] = ("eager", "compiled", "ours")
-    """Leaving out `compiled` saves minutes of compilation."""
+    variants: tuple[Literal["eager", "compiled", "ours", "uncompiled"], ...] = (
+        "eager",
+        "compiled",
+        "ours",
+        "uncompiled",
+    )
+    """`compiled` and `ours` take minutes to compile. `uncompiled` is a model's default path in a short job."""
     seconds: float = 5.0
     """About how long to time each model row."""
+    records: Path | None = None
+    """Merge the rows into this folder's file for the device. The project's is bench/results."""
 
     def report(self) -> dict[str, Any]:
+        from rgbtdet.bench.records import keep
         from rgbtdet.bench.suite import benchmark
         from rgbtdet.bench.timing import Plan
         from rgbtdet.model.speed import choose_speed
 
         plan = Plan(choose_speed(self.device, self.precision), self.variants, self.seconds)
-        return benchmark(self.what, self.model, self.config, self.batch, plan)
+        record = benchmark(self.what, self.model, self.config, self.batch, plan)
+        if self.records:
+            keep(record, self.records)
+        return record
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -209,7 +226,7 @@ class Profile(Reporting, OfPreset, OnDevice):
     out: Path
     batch: int = 1
     compile: bool = False
-    """Profile the compiled model, in which the modules' ranges no longer exist."""
+    """Profile the compiled fast path, in which the modules' ranges no longer exist."""
 
     def report(self) -> dict[str, Any]:
         from rgbtdet.bench.profile import profile

@@ -110,9 +110,10 @@ def test_doctor_fails_with_a_kernel(cli, monkeypatch):
 
 @pytest.mark.parametrize(("what", "name"), [("model", "coxnet"), ("train", "train/coxnet")])
 def test_bench(figures, what, name):
-    record = figures("bench", what, "--model", "coxnet", *SMALL, "--variants", "eager", "ours", "--seconds", 0)
+    ours = "uncompiled" if what == "model" else "ours"
+    record = figures("bench", what, "--model", "coxnet", *SMALL, "--variants", "eager", ours, "--seconds", 0)
     assert {"device", "commit"} <= record["environment"].keys()
-    expected = [(name, "eager"), (name, "ours"), *[(f"files/{name}", "ours")] * (what == "model")]
+    expected = [(name, "eager"), (name, ours), *[(f"files/{name}", "ours")] * (what == "model")]
     assert [(row["name"], row["variant"]) for row in record["rows"]] == expected
     assert all(0 < row["median_ms"] <= row["p95_ms"] for row in record["rows"])
     assert all(row["peak_mb"] > 1 for row in record["rows"][:2])

@@ -9,11 +9,12 @@ import torch.nn.functional as F
 from torch import nn
 
 import rgbtdet
+from rgbtdet.bench.cases import same_detections
 from rgbtdet.bench.inputs import random_frames, random_model
 from rgbtdet.data.batches import Frames
 from rgbtdet.infer.chains import steps
 from rgbtdet.infer.engine import SCORING, Dense, Engine
-from rgbtdet.infer.fast import FastEngine
+from rgbtdet.infer.fast import REPAYING, FastEngine
 from rgbtdet.infer.program import Program
 from rgbtdet.infer.trace import Untraceable
 from rgbtdet.model.config import PRESETS
@@ -21,6 +22,7 @@ from rgbtdet.model.speed import Speed
 
 from helpers import CPU, small
 
+pytestmark = pytest.mark.filterwarnings("error::rgbtdet.InputNotice")
 either_device = pytest.mark.parametrize("for_gpu", [False, True])
 
 
@@ -109,7 +111,7 @@ def test_each_chain_is_one_graph_and_none_compiles_twice(monkeypatch):
     config, graphs, compile = small("qa2fdet"), [], torch.compile
     engine, program = program_of(config, for_gpu=True)
     monkeypatch.setattr(torch, "compile", lambda f, **kw: compile(f, backend=lambda g, _: graphs.append(g) or g, **kw))
-    program.compile()
+    program = program.compiled(random_frames(config, 2, CPU))
     for _ in range(2):
         frames = random_frames(config, 2, CPU)
         assert Dense(*program(*frames), ()).error(engine.dense(frames)) < 1e-4
@@ -128,6 +130,20 @@ def test_a_fast_path_that_is_wrong_says_so_and_gives_way(monkeypatch):
     monkeypatch.setattr("rgbtdet.infer.rewrite.channels_last", lambda x: x.flip(1))
     model = random_model(small("coxnet"))
     frames = random_frames(model.config, 1, CPU)
-    with pytest.warns(rgbtdet.InputNotice, match="differs from it"):
+    with pytest.warns(rgbtdet.InputNotice, match="differs from the reference"):
         [found] = FastEngine(model, Speed(CPU)).search(frames, SCORING).frames()
     assert torch.equal(found, Engine(model, Speed(CPU)).search(frames, SCORING).frames()[0])
+
+
+def test_only_a_long_job_compiles_and_it_needs_no_compiler(monkeypatch):
+    monkeypatch.setitem(REPAYING, "cpu", 3)
+    model = random_model(small("baseline"))
+    frames = random_frames(model.config, 1, CPU)
+    counting, told = FastEngine(model, Speed(CPU)), FastEngine(model, Speed(CPU))
+    with torch._inductor.config.patch({"cpp.cxx": ("no-such-compiler",), "force_disable_caches": True}):
+        for _ in range(3):
+            expected = counting.search(frames, SCORING, job=2)
+        for engine, job in ((counting, 1), (told, 3)):
+            with pytest.warns(rgbtdet.InputNotice, match="going on without compiling"):
+                assert same_detections(engine.search(frames, SCORING, job), expected)
+        counting.search(frames, SCORING)

@@ -30,17 +30,17 @@ def test_it_agrees_with_the_reference_on_frames_that_it_was_not_built_on(name, d
         assert dense.error(reference.dense(frames)) < TOLERANCE[DTYPES[dtype]] / 2
         assert same_detections(found, reference.select(dense, torch.tensor(limits.threshold), limits))
         assert all(len(rows) for rows in found.frames())
-    assert len(fast.programs) == 1
+    assert len(fast.shapes) == 1
 
 
 @on_a_gpu
 def test_the_host_waits_for_nothing_before_the_result():
     detector = Predictor(FastEngine(random_model(small("hybrid")), Speed(DEVICE, torch.bfloat16)))
     frames = [detector.prepare(generate(0, size).pair) for size in [(96, 64), (200, 90)]]
-    expected = detector._start(frames, SCORING, False).wait()
+    expected = detector._start(frames, 2, 2, SCORING).wait()
     torch.cuda.set_sync_debug_mode("error")
     try:
-        download = detector._start(frames, SCORING, False)
+        download = detector._start(frames, 2, 2, SCORING)
     finally:
         torch.cuda.set_sync_debug_mode("default")
     np.testing.assert_array_equal(download.wait()[1], expected[1])
