@@ -10,6 +10,8 @@ import torch
 from ..model.detector import Detector
 from .options import RecipeName
 
+WARM_UP = 500  # Steps, in both papers.
+
 
 @dataclass(frozen=True)
 class Recipe:
@@ -24,19 +26,27 @@ def make_recipe(name: RecipeName, model: Detector, steps: int, pretrained: bool,
     return paper(model, steps, rate) if name == "paper" else modern(model, steps, pretrained, rate)
 
 
-def warm_up(step: int, steps: int, start: float) -> float:
-    length = max(min(500, int(0.07 * steps)), 1)
+def warm_up(step: int, length: int, start: float) -> float:
     return start + (1 - start) * min(step / length, 1)
 
 
+def scaled_warm_up(steps: int) -> int:
+    return max(min(WARM_UP, int(0.07 * steps)), 1)
+
+
 def paper(model: Detector, steps: int, rate: float | None) -> Recipe:
-    """QA²FDet's settings for a model with its head, and COXNet's for any other."""
-    default, start = (0.005, 1 / 3) if model.config.head == "delta" else (0.01, 0.001)
+    """QA²FDet's settings for a model with its head, and COXNet's for any other.
+
+    QA²FDet's warm-up keeps its length in a short run too: cut to 26 steps, it lets the focal loss oscillate
+    above where it began.
+    """
+    delta = model.config.head == "delta"
+    default, start, length = (0.005, 1 / 3, WARM_UP) if delta else (0.01, 0.001, scaled_warm_up(steps))
     parameters = [p for p in model.parameters() if p.requires_grad]
     optimiser = torch.optim.SGD(parameters, rate or default, momentum=0.9, weight_decay=1e-4, fused=True)
 
     def schedule(step: int) -> float:
-        return warm_up(step, steps, start) * 0.1 ** sum(12 * step >= epoch * steps for epoch in (8, 11))
+        return warm_up(step, length, start) * 0.1 ** sum(12 * step >= epoch * steps for epoch in (8, 11))
 
     return Recipe(optimiser, schedule, max_norm=35)
 
@@ -58,7 +68,8 @@ def modern(model: Detector, steps: int, pretrained: bool, rate: float | None) ->
     settings = [{"params": group, "lr": lr, "weight_decay": decay} for (lr, decay), group in groups.items()]
 
     def schedule(step: int) -> float:
-        return warm_up(step, steps, 0.01) * (0.01 + 0.99 * (1 + math.cos(math.pi * step / steps)) / 2)
+        decay = 0.01 + 0.99 * (1 + math.cos(math.pi * step / steps)) / 2
+        return warm_up(step, scaled_warm_up(steps), 0.01) * decay
 
     # GeoShape weighs a prediction's aspect far above its size. Used from the first step, it can hand all tall
     # boxes to a coarse level, and the finest then never learns people: AP50 0.21 for 0.57, by the seed.
