@@ -51,12 +51,15 @@ def resources(binary, constants):
         cubin.flush()
         command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", cubin.name]
         usage = subprocess.run(command, check=True, capture_output=True, text=True).stdout
+        # A stack frame need not be a spill: LLVM can leave an unused byte in one. Only the machine code tells.
+        command = [triton.knobs.nvidia.nvdisasm.path, cubin.name]
+        code = "" if "STACK:0 " in usage else subprocess.run(command, check=True, capture_output=True, text=True).stdout
     return {
         "kernel": binary.name,
         "constants": constants,
         "shared": binary.metadata.shared,
         "registers": int(re.search(r"REG:(\d+)", usage)[1]),
-        "stack": int(re.search(r"STACK:(\d+)", usage)[1]),
+        "spills": len(re.findall(r"\b(?:STL|LDL)\b", code)),
         "wide_loads": len(re.findall(r"ld\.global\S*\.v4\.b32|cp\.async\.cg\S* .*0x10", binary.asm["ptx"])),
     }
 
@@ -78,7 +81,7 @@ def main(sm, dtype):
             with torch.no_grad():
                 upstream = case()
             case.with_gradients(upstream)
-        for levels, classes in [([5120, 1280, 320, 80], 3), ([5120, 1280, 320, 80, 20], 1)] * (dtype == "float32"):
+        for levels, classes in [([5120, 1280, 320, 80], 3), ([5120, 1280, 320, 80, 20], 1)]:
             kernels.nms(*cases.scored_boxes(1, levels, classes, "cpu"), torch.tensor(0.05), levels, 0.3, 1000, 100)
     print(json.dumps([resources(*entry) for entry in compiled.values()], default=str))
 

@@ -27,8 +27,6 @@ def test_kernels_compile_and_fit(sm, dtype):
     assert len({binary["kernel"] for binary in binaries}) == sources.count("_kernel(") - sources.count("use_kernel(")
     for binary in binaries:
         assert binary["shared"] <= RTX_SHARED_MEMORY, binary
-        # On a half-precision image, which no model passes, the DCT can get 8 bytes with registers to spare.
-        allowed = 8 if binary["kernel"] == "dct_pool_kernel" and dtype != "float32" else 0
-        assert binary["stack"] <= allowed, binary
+        assert binary["spills"] == 0, binary
         if binary["constants"].get("CHANNELS", 0) >= 64:
             assert binary["wide_loads"] > 0, binary
