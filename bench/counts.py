@@ -34,7 +34,7 @@ class WithoutKernels(TorchDispatchMode):
         if function.namespace != "rgbtdet":
             return function(*args, **(kwargs or {}))
         shapes = function(*map_aggregate(args, lambda x: x.to("meta") if isinstance(x, Tensor) else x))
-        return map_aggregate(shapes, lambda x: torch.zeros_like(x, device=CPU))
+        return map_aggregate(shapes, lambda x: torch.zeros_like(x, device=CPU))  # type: ignore[arg-type]
 
 
 def count_rows(name: str, config: ModelConfig) -> Iterator[Row]:
@@ -46,7 +46,7 @@ def count_rows(name: str, config: ModelConfig) -> Iterator[Row]:
 
     engine = Engine(model, Speed(CPU, torch.bfloat16, "triton"))
     with WithoutKernels():
-        program = Program(lambda *x: engine.dense(Frames(*x))[:2], frames, for_gpu=True)
+        program = Program(lambda *x: engine.dense(Frames(*x))[:2], frames.tensors, for_gpu=True)
     values = program.constants | dict(zip(program.inputs, frames, strict=True))
     total: Counter[str] = Counter()
     paths: list[int] = []

@@ -98,8 +98,13 @@ def tables(runs: list[Group]) -> dict[str, str]:
         for row, run in named(runs, "counts/")
     )
     kernels = (
-        [*label(row), "x".join(map(str, row["shape"])), *(against(run, v, 1000) for v in ("eager", "compiled"))]
-        + [figure(1000 * row["median_ms"]), f"{share:.0%}" if (share := row["bandwidth_share"]) else ""]
+        [
+            *label(row),
+            "x".join(map(str, row["shape"])),
+            *(against(run, v, 1000) for v in ("eager", "compiled")),
+            figure(1000 * row["median_ms"]),
+            f"{share:.0%}" if (share := row["bandwidth_share"]) else "",
+        ]
         for run in runs
         if "shape" in (row := run.get("ours", {})) and row["median_ms"]
     )
