@@ -119,6 +119,13 @@ def test_bench(figures, what, name):
     assert all(row["peak_mb"] > 1 for row in record["rows"][:2])
 
 
+@pytest.mark.slow
+def test_counts(figures):
+    compiled, ours = figures("bench", "counts", "--model", "baseline", *SMALL)["rows"]
+    assert 0 < ours["longest_path"] < ours["launches"] < compiled["launches"]
+    assert min(ours["bytes"], compiled["bytes"]) > 96 * 64 * 4
+
+
 def test_kernels_have_no_speed_on_a_cpu(figures):
     rows = figures("bench", "kernels", *SMALL, "--variants", "eager", "ours", "--seconds", 0)["rows"]
     assert {(row["variant"], row["median_ms"] is None) for row in rows} == {("eager", False), ("ours", True)}

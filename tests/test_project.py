@@ -4,13 +4,16 @@ import ast
 import json
 import subprocess
 import sys
+import time
 import tomllib
 
 import pytest
 from PIL import Image
 
+from rgbtdet.bench import tables
 from rgbtdet.bench.gpu_check import REHEARSAL, STEPS
 from rgbtdet.bench.records import keep
+from rgbtdet.bench.workers import alone, crew, supervise
 
 from helpers import ROOT
 
@@ -77,3 +80,25 @@ def test_the_demo_learns(cli, tmp_path):
     assert cli("demo", "--out", tmp_path)[0] == 0
     assert json.loads((tmp_path / "scores.json").read_text())["AP50"] >= 0.6
     assert Image.open(tmp_path / "pictures/00000.jpg").size == (1284, 512)
+
+
+def test_the_performance_page_shows_the_records():
+    page = (ROOT / tables.PAGE).read_text(encoding="utf-8")
+    assert tables.rewritten(page, tables.groups(ROOT / tables.RECORDS)) == page, "run python -m rgbtdet.bench.tables"
+    assert tables.rewritten(page, []) != page
+
+
+def test_a_worker_that_is_timing_stops_the_others(tmp_path):
+    beat = tmp_path / "beat"
+    beating = f"import time\nwhile True: open({str(beat)!r}, 'a').write('.'); time.sleep(0.01)"
+    with crew(1, tmp_path) as pool:
+        pool.submit(supervise, [sys.executable, "-c", beating], tmp_path / "beating.log", tmp_path, 60)
+        while not beat.exists():
+            time.sleep(0.01)
+        with alone(tmp_path):
+            stopped_at = beat.read_text()
+            time.sleep(0.2)
+            assert beat.read_text() == stopped_at
+        while beat.read_text() == stopped_at:
+            time.sleep(0.01)
+    assert not list(tmp_path.glob("*.pid"))
