@@ -38,7 +38,7 @@ def test_the_papers_recipes(name, rate, start):
     factors = [recipe.schedule(step) for step in (0, 250, 500, 7999, 8000, 10999, 11000)]
     assert factors == pytest.approx([start, (1 + start) / 2, 1, 1, 0.1, 0.1, 0.01])
     short = make_recipe("paper", Detector(small(name)), 100, pretrained=True)
-    assert short.schedule(7) == (recipe.schedule(7) if name == "qa2fdet" else 1)
+    assert short.schedule(24) < short.schedule(25) == (recipe.schedule(25) if name == "qa2fdet" else 1)
 
 
 @pytest.mark.parametrize(

@@ -38,10 +38,10 @@ def paper(model: Detector, steps: int, rate: float | None) -> Recipe:
     """QA²FDet's settings for a model with its head, and COXNet's for any other.
 
     QA²FDet's warm-up keeps its length in a short run too: cut to 26 steps, it lets the focal loss oscillate
-    above where it began.
+    above where it began. COXNet's is stable down to 25 steps.
     """
     delta = model.config.head == "delta"
-    default, start, length = (0.005, 1 / 3, WARM_UP) if delta else (0.01, 0.001, scaled_warm_up(steps))
+    default, start, length = (0.005, 1 / 3, WARM_UP) if delta else (0.01, 0.001, max(scaled_warm_up(steps), 25))
     parameters = [p for p in model.parameters() if p.requires_grad]
     optimiser = torch.optim.SGD(parameters, rate or default, momentum=0.9, weight_decay=1e-4, fused=True)
 
