@@ -1,7 +1,8 @@
 """Scoring a model on a split."""
 
 from collections import Counter
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 from ..data.batches import prefetch
 from ..data.labels import Labels
@@ -10,25 +11,36 @@ from ..infer.engine import SCORING
 from ..infer.predictor import Predictor
 from ..infer.terminal import tracked
 from ..infer.transfer import Prepared
+from .matching import Found, to_xywh
 from .protocols import ProtocolName
-from .scoring import Found, score, to_xywh
+from .scoring import score
+
+
+class Searched(NamedTuple):
+    """For each frame, in the original image's pixels."""
+
+    truth: list[Labels]
+    found: list[Found]
 
 
 def evaluate(predictor: Predictor, split: Split, protocol: ProtocolName | None = None) -> dict[str, Any]:
-    """Scores in the original images' pixels, under the layout's own protocol unless one is named."""
+    """Scores under the layout's own protocol, unless one is named."""
     split = split.with_classes(predictor.classes)
+    searched, repairs = search(predictor, split.frames)
+    report_repairs(split, repairs)
+    return score(*searched, split.classes, protocol or split.layout.protocol)
 
+
+def search(predictor: Predictor, frames: Sequence[Frame]) -> tuple[Searched, Counter[str]]:
     def load(frame: Frame) -> tuple[tuple[Labels, Counter[str]], Prepared]:
         pair, labels, repairs = frame.load()
         return (labels, repairs), predictor.prepare(pair)
 
-    truth: list[Labels] = []
-    found: list[Found] = []
+    searched = Searched([], [])
     repaired: Counter[str] = Counter()
-    frames = tracked(prefetch(load, split.frames), len(split.frames), "scoring")
-    for (labels, repairs), x in predictor.stream(frames, len(split.frames), SCORING):
-        found.append(Found(to_xywh(x.boxes), x.scores, x.class_ids))
-        truth.append(labels)
+    loaded = tracked(prefetch(load, frames), len(frames), "scoring")
+    for (labels, repairs), x in predictor.stream(loaded, len(frames), SCORING):
+        searched.truth.append(labels)
+        searched.found.append(Found(to_xywh(x.boxes), x.scores, x.class_ids))
         repaired += repairs
-    report_repairs(split, repaired)
-    return score(truth, found, split.classes, protocol or split.layout.protocol)
+    return searched, repaired

@@ -8,8 +8,9 @@ import numpy as np
 from ..data.errors import InputError
 from ..data.files import read_json
 from ..data.labels import Coco, coco_box, finite, look_up, read_coco, reading
+from .matching import Found
 from .protocols import ProtocolName
-from .scoring import Found, score
+from .scoring import score
 
 
 def score_files(labels: Path, detections: Path, protocol: ProtocolName) -> dict[str, Any]:

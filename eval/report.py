@@ -10,7 +10,7 @@ def fraction(value: float | None) -> str:
 
 
 def show_scores(title: str, scores: dict[str, Any]) -> None:
-    keys = [key for key in scores if key != "per_class"]
+    keys = [key for key in scores if key.startswith("AP")]
     rows = [("all", scores), *scores["per_class"].items()]
     header = ["class", *(key.replace("_", " ") for key in keys)]
     show_table(title, header, ([name, *(fraction(row[key]) for key in keys)] for name, row in rows))

@@ -9,7 +9,6 @@ from ..data.errors import InputError
 from ..data.files import refuse_to_overwrite, write_json
 from ..data.images import Pair, read_pair
 from ..data.pairing import VIEW_FOLDERS, Paths, contents, find, pair_folders, require_folder
-from .engine import Limits
 from .pictures import draw
 from .predictor import Detections, Predictor
 from .terminal import complain, say, tracked
@@ -45,8 +44,8 @@ def find_inputs(folder: Path | None, visible: Path | None, thermal: Path | None)
     return Paths(visible, thermal)
 
 
-def predict(detector: Predictor, inputs: Paths, out: Path, threshold: float, pictures: bool) -> dict[str, Any]:
-    limits = Limits(threshold)
+def predict(detector: Predictor, inputs: Paths, out: Path, threshold: float | None, pictures: bool) -> dict[str, Any]:
+    limits = detector.limits(threshold)
     refuse_to_overwrite(out, FILES)
     used = detector.usable([view for view, path in inputs._asdict().items() if path])
     inputs = Paths(*(path if view in used else None for view, path in inputs._asdict().items()))
@@ -92,7 +91,8 @@ def predict(detector: Predictor, inputs: Paths, out: Path, threshold: float, pic
         raise InputError(f"none of the {len(frames)} frames in {root} could be read: see the reasons above")
     write_json(out / RESULTS, results)
     total = sum(len(frame["detections"]) for frame in results["frames"])
-    say(f"{total} detections in {len(results['frames'])} frames, {len(skipped)} skipped: {out / RESULTS}")
+    found = f"{total} detections scoring {limits.threshold:.2f} or more"
+    say(f"{found} in {len(results['frames'])} frames, {len(skipped)} skipped: {out / RESULTS}")
     if pictures:
         say(f"Pictures are in {out / PICTURES}")
     return results

@@ -1,5 +1,8 @@
 """A frame's views side by side, with its boxes."""
 
+from collections.abc import Sequence
+from typing import NamedTuple
+
 from PIL import Image, ImageDraw, ImageFont
 
 from ..data.images import Pair
@@ -10,7 +13,20 @@ COLOURS = ("#39ff6a", "#ffd400", "#3fd2ff", "#ff6ad5", "#ff8c3a", "#b59cff")
 MIN_WIDTH, MAX_WIDTH, GAP = 640, 2048, 4
 
 
+class Mark(NamedTuple):
+    box: Sequence[float]
+    text: str
+    colour: str
+
+
 def draw(pair: Pair, found: Detections) -> Image.Image:
+    rows = zip(found.boxes.tolist(), found.scores, found.labels, found.class_ids, strict=True)
+    return draw_marks(
+        pair, [Mark(box, f"{name} {score:.2f}", COLOURS[i % len(COLOURS)]) for box, score, name, i in rows]
+    )
+
+
+def draw_marks(pair: Pair, marks: Sequence[Mark]) -> Image.Image:
     """Small frames are enlarged, and boxes stand just clear of what they mark, so that tiny people stay in sight."""
     scale = min(max(1, MIN_WIDTH // max(pair.size)), MAX_WIDTH / max(pair.size))
     width, height = (max(round(side * scale), 1) for side in pair.size)
@@ -20,9 +36,9 @@ def draw(pair: Pair, found: Detections) -> Image.Image:
     for number, view in enumerate(views):
         panel = view.resize((width, height), Image.Resampling.BICUBIC).convert("RGB")
         pen = ImageDraw.Draw(panel)
-        for box, score, label, index in zip(found.boxes, found.scores, found.labels, found.class_ids, strict=True):
-            x1, y1, x2, y2 = (box * scale + (-2, -2, 1, 1)).tolist()
-            colour, text = COLOURS[index % len(COLOURS)], f"{printable(label)} {score:.2f}"
+        for box, label, colour in marks:
+            x1, y1, x2, y2 = (side * scale + gap for side, gap in zip(box, (-2, -2, 1, 1), strict=True))
+            text = printable(label)
             pen.rectangle((x1, y1, x2, y2), outline=colour)
             corner = max(min(x1, width - font.getlength(text)), 0), y1 - 15 if y1 >= 15 else y2 + 1
             pen.text(corner, text, colour, font, stroke_width=1, stroke_fill="black")

@@ -13,9 +13,10 @@ import torch
 from ..data.batches import prefetch
 from ..data.errors import InputError, InputNotice
 from ..data.images import Pair, Source, read_pair
-from .defaults import THRESHOLD
 from .engine import Engine, Limits
 from .transfer import Download, Prepared, Uploader
+
+THRESHOLD = 0.3  # For weights that carry none.
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,8 @@ def batch_size(device: torch.device, size: tuple[int, int]) -> int:
 
 
 class Predictor:
-    def __init__(self, engine: Engine, max_scale: float = 1.0) -> None:
+    def __init__(self, engine: Engine, max_scale: float = 1.0, threshold: float | None = None) -> None:
+        self.threshold = THRESHOLD if threshold is None else threshold
         self.engine, self.config = engine, engine.model.config
         self.uploader = Uploader(engine.speed.device, self.config.size, max_scale)
         self.batch = batch_size(engine.speed.device, self.config.size)
@@ -52,12 +54,16 @@ class Predictor:
 
     @overload
     def __call__(
-        self, *, visible: Source | None = None, thermal: Source | None = None, threshold: float = THRESHOLD
+        self, *, visible: Source | None = None, thermal: Source | None = None, threshold: float | None = None
     ) -> Detections: ...
 
     @overload
     def __call__(
-        self, *, visible: list[Source] | None = None, thermal: list[Source] | None = None, threshold: float = THRESHOLD
+        self,
+        *,
+        visible: list[Source] | None = None,
+        thermal: list[Source] | None = None,
+        threshold: float | None = None,
     ) -> list[Detections]: ...
 
     def __call__(
@@ -65,10 +71,10 @@ class Predictor:
         *,
         visible: Source | list[Source] | None = None,
         thermal: Source | list[Source] | None = None,
-        threshold: float = THRESHOLD,
+        threshold: float | None = None,
     ) -> Detections | list[Detections]:
         """Search one frame, or a list of them. A view is a path, a PIL image, an array or a tensor."""
-        limits = Limits(threshold)
+        limits = self.limits(threshold)
         given = {view: x for view, x in (("visible", visible), ("thermal", thermal)) if x is not None}
         used = self.usable(list(given))
         lengths = {len(x) if isinstance(x, list | tuple) else None for x in given.values()}
@@ -85,6 +91,9 @@ class Predictor:
         frames = [load(0)] if count is None else prefetch(load, range(count))
         results = [found for _, found in self.stream(frames, count or 1, limits)]
         return results[0] if count is None else results
+
+    def limits(self, threshold: float | None) -> Limits:
+        return Limits(self.threshold if threshold is None else threshold)
 
     def usable(self, views: Sequence[str]) -> list[str]:
         """Those of `views` that the model reads. Says so when they are not just what it was trained on."""

@@ -19,7 +19,7 @@ def positions(like: Tensor) -> Tensor:
 def sample(f: Tensor, offsets: Tensor) -> Tensor:
     """Eq. 6: `f` read bilinearly at each cell plus `offsets` (B, H, W, 2), with its border repeated."""
     x, y = (positions(f) + offsets).unbind(-1)
-    grid = torch.stack([2 * x / f.shape[-1], 2 * y / f.shape[-2]], -1)
+    grid = torch.stack([2 * x / f.shape[-1], 2 * y / f.shape[-2]], -1).nan_to_num()  # A NaN crashes the CPU's backward.
     sampled = F.grid_sample(f.float(), grid, padding_mode="border", align_corners=False)
     return channels_last(sampled.to(f.dtype))
 

@@ -1,6 +1,7 @@
 """The training losses of both papers, in float32, with static shapes."""
 
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -46,8 +47,16 @@ def consistency(fused: list[Tensor], thermal: list[Tensor], grid: Grid, targets:
     return (divergence * region).sum() / (log_p.shape[0] * log_p.shape[2])
 
 
+def _pooled(total: Tensor, floor: float) -> Tensor:
+    """A normaliser over the batches of all ranks, as a share for each: their gradients are then averaged."""
+    if not (dist.is_available() and dist.is_initialized()):
+        return total.clamp_min(floor)
+    dist.all_reduce(total)
+    return total.clamp_min(floor) / dist.get_world_size()
+
+
 def _per_positive(loss: Tensor, match: Assignment) -> Tensor:
-    return loss.sum() / match.positive.sum().clamp_min(1)
+    return loss.sum() / _pooled(match.positive.sum(), 1)
 
 
 def _one_hot(predictions: Predictions, match: Assignment) -> Tensor:
@@ -70,7 +79,7 @@ def generalised_focal(predictions: Predictions, match: Assignment, grid: Grid) -
     """COXNet Eq. 11's L_cls and L_reg."""
     target = _one_hot(predictions, match) * _achieved_iou(predictions, match)
     weight = predictions.logits.detach().amax(-1).sigmoid() * match.positive
-    weight = weight / weight.sum().clamp_min(1e-6)
+    weight = weight / _pooled(weight.sum(), 1e-6)
     distances = margins(grid.centres, match.boxes) / grid.strides
     spread = distribution_focal(predictions.regression.unflatten(-1, (4, BINS)), distances).mean(-1)
     return {

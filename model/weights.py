@@ -1,16 +1,12 @@
 """Weights files: safetensors that carry all that is needed to rebuild and use the model."""
 
-import json
 import math
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import safetensors.torch
-from safetensors import SafetensorError, safe_open
-
 from ..data.errors import InputError
-from ..data.files import write_atomically
+from ..data.tensor_files import read_tensors, write_tensors
 from .config import ModelConfig
 from .detector import Detector
 
@@ -22,6 +18,7 @@ class Weights(NamedTuple):
     model: Detector
     max_scale: float  # The most that training enlarged a frame; at least 1.
     training: dict[str, Any]  # How the weights came about. Nothing depends on it.
+    threshold: float | None = None  # The score with the best F1 in validation, if anything was found there.
 
 
 def save_weights(path: Path, weights: Weights) -> None:
@@ -32,37 +29,26 @@ def save_weights(path: Path, weights: Weights) -> None:
         "config": asdict(weights.model.config),
         "max_scale": weights.max_scale,
         "training": weights.training,
+        "threshold": weights.threshold,
     }
-    # A copy of each: some backbones share a tensor between names, which safetensors refuses.
-    tensors = {name: x.to("cpu", copy=True).contiguous() for name, x in weights.model.state_dict().items()}
-    write_atomically(path, safetensors.torch.save(tensors, {KEY: json.dumps(header)}))
+    write_tensors(path, weights.model.state_dict(), KEY, header)
 
 
 def load_weights(path: Path) -> Weights:
     """The model on the CPU, in evaluation mode. No code is run from the file, and no network is used."""
     remedy = "give a best.safetensors or last.safetensors from `rgbtdet train`"
-    if not path.is_file():
-        raise InputError(f"{path} {'is not a file' if path.exists() else 'does not exist'}: {remedy}")
+    header, tensors = read_tensors(path, KEY, FORMAT_VERSION, remedy)
     try:
-        with safe_open(path, "pt") as file:
-            metadata = file.metadata() or {}
-    except SafetensorError as error:
-        raise InputError(f"{path} is not a safetensors file, or is cut short: {remedy}") from error
-    if KEY not in metadata:
-        raise InputError(f"{path} holds weights that are not rgbtdet's: {remedy}")
-    try:
-        header = json.loads(metadata[KEY])
-        if (version := header["format_version"]) > FORMAT_VERSION:
-            raise InputError(f"it has format version {version}, newer than {FORMAT_VERSION}: upgrade rgbtdet")
         fields: dict[str, Any] = {k: tuple(v) if isinstance(v, list) else v for k, v in header["config"].items()}
         model = Detector(ModelConfig(**fields))
-        model.load_state_dict(safetensors.torch.load_file(path))
-        weights = Weights(model.eval(), float(header["max_scale"]), dict(header["training"]))
+        model.load_state_dict(tensors)
+        weights = Weights(model.eval(), float(header["max_scale"]), dict(header["training"]), header.get("threshold"))
+        possible = 1 <= weights.max_scale < math.inf and 0 <= (weights.threshold or 0) <= 1
     except InputError as error:
         raise InputError(f"{path} cannot be loaded: {error}") from error
     except (AttributeError, KeyError, RuntimeError, TypeError, ValueError) as error:
         raise InputError(f"{path} is damaged, for its tensors and its header disagree: {remedy}") from error
-    if not 1 <= weights.max_scale < math.inf or not _is_finite(model):
+    if not possible or not _is_finite(model):
         raise InputError(f"{path} is damaged, for it holds impossible values: {remedy}")
     return weights
 

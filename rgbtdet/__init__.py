@@ -34,5 +34,5 @@ def load(
     from rgbtdet.model.weights import load_weights
 
     speed = choose_speed(device, precision)
-    model, max_scale, _ = load_weights(Path(weights))
-    return Predictor(FastEngine(model, speed, compile), max_scale)
+    model, max_scale, _, threshold = load_weights(Path(weights))
+    return Predictor(FastEngine(model, speed, compile), max_scale, threshold)

@@ -10,7 +10,6 @@ from tyro.conf import Positional
 import rgbtdet
 from rgbtdet.data.errors import InputError
 from rgbtdet.data.files import write_json
-from rgbtdet.infer.defaults import THRESHOLD
 from rgbtdet.model.config import Modality, ModelConfig, Precision, preset
 from rgbtdet.train.options import TrainOptions
 
@@ -86,9 +85,10 @@ class Train(TrainOptions, Reporting):
 
     def report(self) -> dict[str, Any]:
         from rgbtdet.train.loop import train
+        from rgbtdet.train.run import best_of
 
-        run = train(self)
-        return {"best": run.best, "last": run.history[-1]}
+        history = train(self)
+        return {"best": best_of(history), "last": history[-1]}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -146,8 +146,8 @@ class Predict(Reporting, Searching):
     """An image, or a folder of them. Folders are paired by file name."""
     weights: Path
     out: Path
-    threshold: float = THRESHOLD
-    """The lowest score that is reported."""
+    threshold: float | None = None
+    """The lowest score that is reported. By default, the one with the best F1 when the weights were validated."""
     pictures: bool = True
     """Draw each frame."""
 

@@ -12,7 +12,6 @@ from rgbtdet.data.scenes import write_scenes
 from rgbtdet.eval.evaluate import evaluate
 from rgbtdet.eval.report import show_scores
 from rgbtdet.infer import job
-from rgbtdet.infer.defaults import THRESHOLD
 from rgbtdet.infer.terminal import say
 from rgbtdet.model.config import HYBRID
 from rgbtdet.train import run
@@ -40,5 +39,5 @@ def demo(out: Path | None) -> dict[str, Any]:
     scores = evaluate(detector, open_split(scenes, "test"))
     show_scores(f"On {SCENES['test']} other generated scenes, which played no part in training:", scores)
     write_json(out / "scores.json", scores)
-    job.predict(detector, job.find_inputs(scenes / "test", None, None), out, THRESHOLD, pictures=True)
+    job.predict(detector, job.find_inputs(scenes / "test", None, None), out, None, pictures=True)
     return scores

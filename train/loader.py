@@ -1,63 +1,103 @@
-"""Shuffled, flipped and padded batches of a training split."""
+"""Shuffled and padded batches of a training split, from frames that are decoded once."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
-from PIL import ImageOps
+import torch
+from torch import Tensor
 
 from ..data.batches import Frames, Targets, fit_scale, prefetch, resized, stack_frames, stack_targets
 from ..data.errors import InputError
-from ..data.images import Pair
 from ..data.labels import Labels
-from ..data.layouts import Frame, Split, report_repairs
+from ..data.layouts import Example, Frame, Split, report_repairs
 from ..infer.terminal import tracked
+from . import ranks
+from .augment import DRAWS
+
+
+class Batch(NamedTuple):
+    """One rank's share of a step."""
+
+    frames: Frames
+    targets: Targets
+    draws: Tensor  # For `augment`.
 
 
 class Loader:
-    """All batches have one shape, so a step is compiled once. An epoch depends only on the seed and its number."""
+    """All batches have one shape, so a step is compiled once. A batch depends only on the seed and its step."""
 
-    def __init__(self, split: Split, size: tuple[int, int], batch: int, seed: int) -> None:
-        self.frames, self.size, self.seed = split.frames, size, seed
-        self.batch = min(batch, len(self.frames))
-        self.slots = max(len(frame.labels.boxes) for frame in self.frames)
-        if all(frame.labels.ignored.all() for frame in self.frames):
+    def __init__(self, split: Split, size: tuple[int, int], batch: int, seed: int, pinned: bool = False) -> None:
+        self.split, self.size, self.seed, self.pinned = split, size, seed, pinned
+        self.batch = min(batch, len(split.frames))
+        self.slots = max(len(frame.labels.boxes) for frame in split.frames)
+        self.cache: list[tuple[Frames, Labels]] = []
+        if all(frame.labels.ignored.all() for frame in split.frames):
             raise InputError(f"{split.source} has no box to learn from: check the labels")
 
     def __len__(self) -> int:
-        return len(self.frames) // self.batch
+        return len(self.split.frames) // self.batch
 
-    def epoch(self, number: int) -> Iterator[tuple[Frames, Targets]]:
-        rng = np.random.default_rng((self.seed, number))
-        order = rng.permutation(len(self.frames))[: len(self) * self.batch]
-        plan = np.stack([order, rng.integers(2, size=len(order))], 1)
-        return prefetch(self._load, plan.reshape(len(self), self.batch, 2))
+    def check(self, budget: float) -> float:
+        """Read every frame, keeping as many as fit in `budget` bytes. Returns the greatest enlargement."""
+        max_scale = 1.0
+        for example in checked(self.split):
+            max_scale = max(max_scale, fit_scale(example.pair.size, self.size))
+            if budget >= 0:
+                frames, labels = self._fitted(example)
+                if (budget := budget - sum(x.nbytes for x in frames.tensors)) >= 0:
+                    self.cache.append((frames, labels))
+        return max_scale
 
-    def _load(self, plan: np.ndarray) -> tuple[Frames, Targets]:
-        pairs, labels = zip(*(augmented(self.frames[index], self.size, flip) for index, flip in plan), strict=True)
-        return stack_frames(pairs, self.size), stack_targets(labels, self.slots)
+    def plan(self, epoch: int) -> tuple[np.ndarray, np.ndarray]:
+        """The frames of each step, and their draws."""
+        rng = np.random.default_rng((self.seed, epoch))
+        order = rng.permutation(len(self.split.frames))[: len(self) * self.batch].reshape(len(self), self.batch)
+        return order, rng.random((*order.shape, sum(DRAWS.values())), np.float32)
+
+    def batches(self, step: int) -> Iterator[Batch]:
+        """From `step` of the run to the end of its epoch."""
+        epoch, done = divmod(step, len(self))
+        order, draws = (x[done:, ranks.rank() :: ranks.count()] for x in self.plan(epoch))
+        return prefetch(self._load, zip(order, draws, strict=True))
+
+    def names(self, step: int) -> list[str]:
+        epoch, done = divmod(step, len(self))
+        return [str(self.split.frames[index].paths.main) for index in self.plan(epoch)[0][done]]
+
+    def _load(self, plan: tuple[np.ndarray, np.ndarray]) -> Batch:
+        frames, labels = zip(*map(self._frame, plan[0]), strict=True)
+        parts = iter(zip(*(x.tensors for x in frames), strict=True))
+        stacked = frames[0].map(lambda _: self._joined(next(parts)))
+        targets = Targets(*(self._joined([x]) for x in stack_targets(labels, self.slots)))
+        return Batch(stacked, targets, self._joined([torch.tensor(plan[1])]))
+
+    def _joined(self, parts: Sequence[Tensor]) -> Tensor:
+        """By NumPy: PyTorch would start a pool of threads in each of the loading ones."""
+        shape = (sum(map(len, parts)), *parts[0].shape[1:])
+        layout = torch.channels_last if len(shape) == 4 else torch.contiguous_format
+        joined = torch.empty(shape, dtype=parts[0].dtype, pin_memory=self.pinned, memory_format=layout)
+        np.concatenate([x.numpy() for x in parts], out=joined.numpy())
+        return joined
+
+    def _frame(self, index: int) -> tuple[Frames, Labels]:
+        return self.cache[index] if index < len(self.cache) else self._fitted(self.split.frames[index].load())
+
+    def _fitted(self, example: Example) -> tuple[Frames, Labels]:
+        pair = resized(example.pair, self.size)
+        boxes = example.labels.boxes * np.tile(np.divide(pair.size, example.pair.size), 2)
+        return stack_frames([pair], self.size), replace(example.labels, boxes=boxes)
 
 
-def augmented(frame: Frame, size: tuple[int, int], flip: bool) -> tuple[Pair, Labels]:
-    original, labels, _ = frame.load()
-    pair = resized(original, size)
-    boxes = labels.boxes * np.tile(np.divide(pair.size, original.size), 2)
-    if flip:
-        pair = Pair(*(image and ImageOps.mirror(image) for image in pair))
-        boxes[:, [0, 2]] = pair.size[0] - boxes[:, [2, 0]]
-    return pair, replace(labels, boxes=boxes)
-
-
-def check_images(split: Split, size: tuple[int, int]) -> float:
-    """Read every frame, so that a bad one stops the run before it starts. Returns the greatest enlargement."""
-    max_scale = 1.0
+def checked(split: Split) -> Iterator[Example]:
+    """Every frame, so that a bad one stops the run before it starts."""
     repairs: Counter[str] = Counter()
     for example in tracked(prefetch(Frame.load, split.frames), len(split.frames), "checking images"):
-        max_scale = max(max_scale, fit_scale(example.pair.size, size))
         repairs += example.repairs
+        yield example
     report_repairs(split, repairs)
-    return max_scale
 
 
 def hold_out(split: Split, fraction: float) -> tuple[Split, Split]:

@@ -1,101 +1,197 @@
 """The training loop."""
 
-import math
 import time
-from dataclasses import asdict, replace
+from collections import deque
+from contextlib import ExitStack
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from ..data.batches import to_device
 from ..data.errors import InputError
-from ..data.files import refuse_to_overwrite
-from ..data.layouts import Split, open_split
-from ..eval.evaluate import evaluate
+from ..data.layouts import Split
+from ..eval.evaluate import Searched, search
 from ..eval.report import fraction, show_scores
+from ..eval.scoring import best_threshold, curves, score
 from ..infer.engine import Engine
-from ..infer.predictor import Predictor
-from ..infer.terminal import progress, say
-from ..model.config import ModelConfig, preset
+from ..infer.predictor import THRESHOLD, Predictor
+from ..infer.terminal import progress as progress_bar
+from ..infer.terminal import say
+from ..model.config import ModelConfig
 from ..model.detector import Detector
-from ..model.speed import Speed, choose_speed
-from .loader import Loader, check_images, hold_out
+from ..model.speed import choose_speed
+from ..model.weights import load_weights
+from . import plots, ranks, run, setup
+from .augment import augment
+from .checkpoint import Checkpoint, Progress
+from .clock import Clock
+from .loader import Batch, Loader, checked
 from .options import TrainOptions
-from .run import BEST, FILES, Run
 from .step import Trainer
 
+PATIENCE = 5  # Steps in a row whose loss is not finite.
+SAVE_EVERY = 300  # Seconds, within an epoch.
 
-def train(options: TrainOptions, config: ModelConfig | None = None) -> Run:
-    """Train `config`, or else the preset that `options` describe. The data set gives the classes and views."""
+
+def train(options: TrainOptions, config: ModelConfig | None = None) -> list[dict[str, Any]]:
+    """Train `config`, or else the model that `options` describe, and return each epoch's figures."""
     options.check()
-    named = config is None
-    config = config or preset(options.model, backbone=options.backbone, channels=options.channels, size=options.size)
-    speed = choose_speed(options.device, options.precision, options.compile)
-    refuse_to_overwrite(options.out, FILES)
-    training, validation = open_splits(options)
-    config = replace(config, classes=training.classes, modality=modality_of(training))
-    if named and options.model == "qa2fdet" and training.layout.protocol == "coco":
-        config = replace(config, nms_iou=0.6)  # Its setting for VTUAV-det and VTSaR.
-    loader = Loader(training, config.size, options.batch, options.seed)
-    torch.manual_seed(options.seed)
-    model = Detector(config, options.pretrained)
-    max_scale = check_images(training, config.size)
-    check_images(validation, config.size)
-
-    trainer = Trainer(model, speed, options.recipe, options.epochs * len(loader), options.pretrained, options.lr)
-    predictor = Predictor(Engine(model, replace(speed, compile_mode=None)), max_scale)
-    run = Run(options.out, {"options": asdict(options), "model": asdict(config)}, max_scale)
-    split = "holdout" if options.holdout else "val"
-    say(
-        f"Training on {len(training.frames)} frames ({training.layout.name} layout, {' and '.join(config.views)}), "
-        f"scoring on {len(validation.frames)}; {speed.device}, {str(speed.dtype).removeprefix('torch.')}"
-        + ("; the first step compiles, which takes minutes" if speed.compile_mode else "")
-    )
-    scores = {}
-    for epoch in range(1, options.epochs + 1):
-        start = time.perf_counter()
-        terms = train_epoch(trainer, loader, speed, epoch, f"epoch {epoch}/{options.epochs}")
-        scores[epoch] = evaluate(predictor, validation)
-        loss, seconds = sum(terms.values()), time.perf_counter() - start
-        facts: dict[str, Any] = {"epoch": epoch, "seconds": seconds, "loss": loss, "losses": terms, "split": split}
-        run.record(model, facts | scores[epoch])
-        ap50 = fraction(scores[epoch]["AP50"])
-        say(f"epoch {epoch:3}/{options.epochs}   loss {loss:7.3f}   {split} AP50 {ap50}   {seconds:.0f} s")
-
-    best = run.best["epoch"]
-    show_scores(f"{options.out / BEST} is epoch {best}. On {split}:", scores[best])
-    if not options.holdout:
-        say("That epoch was picked on val, so these figures flatter it. --holdout 0.1 picks on a part of train.")
-    return run
+    try:
+        with ranks.joined(options.device) as device, ExitStack() as held:
+            return Training(replace(options, device=device), config, held).run()
+    except RuntimeError as error:
+        if isinstance(error, torch.OutOfMemoryError) or "can't allocate memory" in str(error):
+            more = 2 * options.accumulate
+            raise InputError(f"out of memory: go on with --resume --accumulate {more}, or lower --size") from error
+        raise
 
 
-def train_epoch(trainer: Trainer, loader: Loader, speed: Speed, epoch: int, title: str) -> dict[str, float]:
-    """The mean of each term of the loss."""
-    sums: dict[str, torch.Tensor] = {}
-    with progress() as bar:
-        task = bar.add_task(title, total=len(loader))
-        for step, (frames, targets) in enumerate(loader.epoch(epoch), 1):
-            terms = trainer.step(to_device(frames, speed.device), to_device(targets, speed.device))
-            sums = {name: sums.get(name, 0) + term for name, term in terms.items()}
-            bar.advance(task)
-            if step % 10 == 0 or step == len(loader):  # Reading the loss waits for the GPU.
-                means = {name: total.item() / step for name, total in sums.items()}
-                if not math.isfinite(loss := sum(means.values())):
-                    raise InputError(
-                        f"the loss stopped being finite in epoch {epoch}; earlier epochs' weights are kept: "
-                        "lower --lr, or pass --precision fp32"
-                    )
-                bar.update(task, description=f"{title}  loss {loss:.3f}")
-    return means
+class Training:
+    def __init__(self, options: TrainOptions, config: ModelConfig | None, held: ExitStack) -> None:
+        began, speed = time.monotonic(), choose_speed(options.device, options.precision, options.compile)
+        start = load_weights(options.init).model if options.init else None
+        config = setup.choose_config(options, config, start)
+        training, self.validation = setup.open_splits(options)
+        config = setup.for_data(config, training, options)
+        settings = setup.settings_of(options, config, training, self.validation)
+        ranks.on_first(lambda: run.check_folder(options.out, settings, options.resume))
+        self.loader = Loader(training, config.size, options.batch, options.seed, speed.device.type == "cuda")
+        if self.loader.batch % (shares := options.accumulate * ranks.count()):
+            raise InputError(
+                f"--batch {self.loader.batch} must be a multiple of {shares}: --accumulate times the processes"
+            )
+        torch.manual_seed(options.seed)
+        model = Detector(config, options.pretrained and not (start and start.config.views == config.views))
+        if start:
+            setup.inherit(model, start)
+        self.folder = run.Run(options.out, self.loader.check(options.cache_bytes))
+        deque(checked(self.validation), 0)
 
+        pretrained = options.pretrained or start is not None
+        self.trainer = Trainer(model, speed, options.recipe, 1, pretrained, options.lr, options.accumulate)
+        self.predictor = Predictor(
+            Engine(self.trainer.averaged, replace(speed, compile_mode=None)), self.folder.max_scale
+        )
+        self.options, self.progress = options, Progress()
+        if saved := ranks.on_first(lambda: self.folder.open(settings, options.resume, options.tensorboard, held)):
+            saved.restore(self.trainer.state(), options.out / run.STATE)
+            self.progress, self.trainer.steps_taken = saved.progress, saved.progress.step
+        steps = (options.epochs or 12) * len(self.loader)
+        self.clock = held.enter_context(Clock(self.progress, steps, options.minutes, began))
+        say(
+            f"Training on {len(training.frames)} frames ({training.layout.name} layout, {' and '.join(config.views)}), "
+            f"scoring on {len(self.validation.frames)}; {speed.device}, {str(speed.dtype).removeprefix('torch.')}"
+            + f"; going on from step {self.progress.step}" * bool(saved)
+            + "; the first step compiles, which takes minutes" * bool(speed.compile_mode)
+        )
 
-def open_splits(options: TrainOptions) -> tuple[Split, Split]:
-    views = options.modality and ModelConfig(modality=options.modality).views
-    training = open_split(options.data, "train", views)
-    if options.holdout:
-        return hold_out(training, options.holdout)
-    return training, open_split(options.data, "val", training.views).with_classes(training.classes)
+    def run(self) -> list[dict[str, Any]]:
+        progress, history = self.progress, self.progress.history
+        if history and history[-1]["step"] == progress.step:
+            ranks.on_first(lambda: self.folder.publish(self.trainer.averaged, history))
+        while not progress.finished:
+            self.train_epoch()
+            self.close_epoch()
+        best = run.best_of(history)
+        show_scores(f"{self.options.out / run.BEST} is epoch {best['epoch']}. On {best['split']}:", best)
+        if not self.options.holdout:
+            say("That epoch was picked on val, so these figures flatter it. --holdout 0.1 picks on a part of train.")
+        return history
 
+    def train_epoch(self) -> None:
+        """To the end of the epoch, or of the time."""
+        progress, trainer, length = self.progress, self.trainer, len(self.loader)
+        title, saved_at = f"epoch {len(progress.history) + 1}", progress.seconds
+        sums = {name: torch.tensor(x, device=trainer.speed.device) for name, x in progress.sums.items()}
+        with progress_bar() as bar:
+            task = bar.add_task(title, total=length, completed=progress.step % length)
+            for batch in self.loader.batches(progress.step):
+                trainer.steps = self.clock.steps
+                for name, term in self.step(batch).items():
+                    sums[name] = sums.get(name, 0) + term.nan_to_num(0, 0, 0)
+                progress.step += 1
+                self.clock.tick()
+                bar.advance(task)
+                ending = progress.step % length == 0 or progress.step >= self.clock.steps
+                saving = self.clock.signal or progress.seconds > saved_at + SAVE_EVERY
+                if ending or saving or progress.step % 10 == 0:  # Reading the loss waits for the GPU.
+                    progress.sums = {name: total.item() for name, total in sums.items()}
+                    self.require_finite()
+                    bar.update(task, description=f"{title}  loss {sum(self.mean_losses().values()):.3f}")
+                if ending:
+                    return
+                if saving:
+                    saved_at = progress.seconds
+                    self.save()
 
-def modality_of(split: Split) -> Any:
-    return "both" if len(split.views) == 2 else split.views[0]
+    def step(self, batch: Batch) -> dict[str, torch.Tensor]:
+        device, first = self.trainer.speed.device, self.progress.step == 0
+        torch.manual_seed(hash((self.options.seed, self.progress.step, ranks.rank())))  # For a backbone's dropout.
+        given = (
+            to_device(batch.frames, device),
+            to_device(batch.targets, device),
+            batch.draws.to(device, non_blocking=True),
+        )
+        frames, targets = augment(*given, self.trainer.recipe.augmentation)
+        if first:
+            ranks.on_first(lambda: self.folder.write(run.BATCH, plots.batch(frames, targets, self.validation.classes)))
+        return self.trainer.step(frames, targets)
+
+    def require_finite(self) -> None:
+        [failures] = ranks.greatest(self.trainer.failures.item())
+        if failures >= min(PATIENCE, max(self.clock.steps - 1, 1)):
+            names = ", ".join(self.loader.names(self.progress.step - int(failures)))
+            raise InputError(
+                f"the loss stopped being finite for {failures:.0f} steps, which changed no weights, starting with the "
+                f"batch of {names}: lower --lr, or pass --precision fp32"
+            )
+
+    def mean_losses(self) -> dict[str, float]:
+        steps = (self.progress.step - 1) % len(self.loader) + 1
+        return {name: total / steps for name, total in self.progress.sums.items()}
+
+    def close_epoch(self) -> None:
+        progress, history, split, began = self.progress, self.progress.history, self.validation, time.monotonic()
+        searched = self.search(split)
+        terms = ranks.gathered(self.mean_losses())
+        terms = {name: sum(x[name] for x in terms) / len(terms) for name in terms[0]}
+        per_class = curves(*searched, len(split.classes), split.layout.protocol)
+        epoch = {
+            "epoch": len(history) + 1,
+            "step": progress.step,
+            "seconds": progress.seconds + time.monotonic() - began - sum(x["seconds"] for x in history),
+            "loss": sum(terms.values()),
+            "losses": terms,
+            "split": "holdout" if self.options.holdout else "val",
+            "threshold": best_threshold(per_class),
+            **score(*searched, split.classes, split.layout.protocol),
+        }
+        history.append(epoch)
+        progress.sums, progress.finished = {}, progress.step >= self.clock.steps
+        result = f"loss {epoch['loss']:7.3f}   {epoch['split']} AP50 {fraction(epoch['AP50'])}"
+        say(f"epoch {len(history):3}   {result}   {epoch['seconds']:.0f} s")
+
+        def publish() -> None:
+            if run.best_of(history) is epoch:
+                threshold = epoch["threshold"] or THRESHOLD
+                self.folder.write(run.PRECISION, plots.precision(per_class, split.classes, threshold))
+                self.folder.write(run.MISTAKES, plots.worst_frames(split, searched, threshold))
+            self.folder.save(Checkpoint(progress, self.trainer.state()))
+            self.folder.publish(self.trainer.averaged, history)
+
+        ranks.on_first(publish)
+        progress.closing = time.monotonic() - began
+        self.clock.stop_if_asked()
+
+    def search(self, split: Split) -> Searched:
+        """Each rank takes every so-many-th frame, with the first rank's batch-norm statistics."""
+        for x in self.trainer.averaged.buffers() if ranks.count() > 1 else ():
+            torch.distributed.broadcast(x, 0)
+        shares = ranks.gathered(search(self.predictor, split.frames[ranks.rank() :: ranks.count()])[0])
+        places = [divmod(index, len(shares)) for index in range(len(split.frames))]
+        return Searched(*([shares[rank][side][row] for row, rank in places] for side in (0, 1)))
+
+    def save(self) -> None:
+        ranks.on_first(lambda: self.folder.save(Checkpoint(self.progress, self.trainer.state())))
+        self.clock.stop_if_asked()

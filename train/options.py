@@ -1,9 +1,13 @@
 """The settings of a training run, which are also the flags of `rgbtdet train`."""
 
 import math
+import os
 from dataclasses import dataclass
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Literal
+
+import psutil
 
 from ..data.errors import InputError
 from ..model.config import Modality, Precision
@@ -18,24 +22,34 @@ class TrainOptions:
     data: Path
     """A data set in RGBTDronePerson's or VTSaR's layout."""
     out: Path
-    """The run's folder. One that holds an earlier run is refused."""
-    model: str = "hybrid"
-    """baseline, qa2fdet, coxnet, coxnet-p2 or hybrid."""
+    """The run's folder. One that holds an earlier run is refused, unless it is resumed."""
+    model: str | None = None
+    """baseline, qa2fdet, coxnet, coxnet-p2 or hybrid. By default hybrid, or the model of --init."""
     backbone: str | None = None
     """Any timm backbone with a feature pyramid. The presets have resnet50."""
     channels: int | None = None
     """Width of the pyramid and the head. The presets have 256."""
     size: tuple[int, int] | None = None
     """Width and height of the input. The presets have 640 512."""
-    epochs: int = 12
+    epochs: int | None = None
+    """By default 12."""
+    minutes: float | None = None
+    """Fit the whole schedule into this time, in place of --epochs."""
     recipe: RecipeName = "modern"
     """modern: AdamW with cosine decay. paper: the papers' SGD schedule."""
     batch: int = 8
+    """Frames in a step, over all processes."""
+    accumulate: int = 1
+    """Take each step in this many parts, to save memory."""
     seed: int = 0
     modality: Modality | None = None
     """The views to learn from. By default, those that the data set has."""
     pretrained: bool = True
     """Start the backbones from ImageNet weights, which are downloaded once."""
+    init: Path | None = None
+    """Start from these weights. Their classes may differ."""
+    resume: bool = False
+    """Go on with the run in --out, if there is one."""
     lr: float | None = None
     """Peak learning rate, in place of the recipe's."""
     holdout: float = 0.0
@@ -46,10 +60,24 @@ class TrainOptions:
     """auto is bf16 where it is native; else fp16 on a GPU and fp32 on a CPU."""
     compile: bool | None = None
     """Use torch.compile. By default, on a GPU."""
+    cache_gb: float | None = None
+    """Memory for decoded frames, in each process. By default they share a quarter of the machine's."""
+    tensorboard: bool = False
+    """Also log to TensorBoard, which is the extra of that name."""
+
+    @property
+    def cache_bytes(self) -> float:
+        share = psutil.virtual_memory().total / 4 / int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+        return share if self.cache_gb is None else self.cache_gb * 2**30
 
     def check(self) -> None:
         rules = {
-            "--epochs must be 1 or more": self.epochs >= 1,
+            "--epochs must be 1 or more": self.epochs is None or self.epochs >= 1,
+            "--minutes must be above 0": self.minutes is None or 0 < self.minutes < math.inf,
+            "give --epochs or --minutes, not both": self.epochs is None or self.minutes is None,
+            "--accumulate must be 1 or more": self.accumulate >= 1,
+            "--cache-gb must be 0 or more": self.cache_gb is None or self.cache_gb >= 0,
+            "--tensorboard needs `pip install tensorboard`": not self.tensorboard or find_spec("tensorboard"),
             "--batch must be 1 or more": self.batch >= 1,
             "--seed must be from 0 to 2^63 - 1": 0 <= self.seed < 2**63,
             "--lr must be above 0": self.lr is None or 0 < self.lr < math.inf,

@@ -1,56 +1,100 @@
-"""A run's folder: its settings, metrics, weights and curves."""
+"""A run's folder. Only the first rank has one."""
 
-import io
 import json
-import math
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from matplotlib.figure import Figure
+from filelock import FileLock, Timeout
 
-from ..data.files import refuse_to_overwrite, write_atomically
+from ..data.errors import InputError
+from ..data.files import read_json, refuse_to_overwrite, write_atomically, write_json
 from ..model.detector import Detector
 from ..model.weights import Weights, save_weights
+from . import plots
+from .checkpoint import Checkpoint, load_checkpoint
 
-SETTINGS, METRICS, CURVES = "settings.json", "metrics.jsonl", "curves.png"
+SETTINGS, METRICS, STATE, BOARD = "settings.json", "metrics.jsonl", "resume.safetensors", "tensorboard"
 BEST, LAST = "best.safetensors", "last.safetensors"
-FILES = (SETTINGS, METRICS, CURVES, BEST, LAST)
+CURVES, PRECISION, BATCH, MISTAKES = "curves.png", "precision.png", "batch.jpg", "mistakes.jpg"
+FILES = (SETTINGS, METRICS, STATE, BOARD, BEST, LAST, CURVES, PRECISION, BATCH, MISTAKES)
 
 
+def best_of(history: list[dict[str, Any]]) -> dict[str, Any]:
+    """The epoch with the highest AP50; the later one of a tie."""
+    return max(reversed(history), key=lambda epoch: epoch["AP50"] or 0)
+
+
+def check_folder(folder: Path, settings: dict[str, Any], resume: bool) -> None:
+    """A folder takes a new run if it holds none, and is resumed only with the settings that it began with."""
+    if not (folder / SETTINGS).is_file():
+        return refuse_to_overwrite(folder, FILES)
+    if not resume:
+        raise InputError(f"{folder} holds an earlier run: go on with --resume, or name a new folder with --out")
+    then, now = read_json(folder / SETTINGS), json.loads(json.dumps(settings))
+    if changed := [f"{name} was {then.get(name)} and is {x}" for name, x in now.items() if then.get(name) != x]:
+        raise InputError(f"{folder} began with other settings ({'; '.join(changed)}): use those, or a new --out")
+    if (folder / LAST).exists() and not (folder / STATE).exists():
+        raise InputError(f"{folder} has no {STATE}: start a new run from its {LAST} with --init")
+
+
+@dataclass
 class Run:
-    def __init__(self, folder: Path, settings: dict[str, Any], max_scale: float) -> None:
-        refuse_to_overwrite(folder, FILES)
-        folder.mkdir(parents=True, exist_ok=True)
-        # Created exclusively, so that of two runs aimed at one folder only one starts.
-        with (folder / SETTINGS).open("x", encoding="utf-8") as file:
-            json.dump(settings, file, indent=1, default=str)
-        self.folder, self.max_scale = folder, max_scale
-        self.history: list[dict[str, Any]] = []
+    folder: Path
+    max_scale: float
+    board: Any = None
 
-    @property
-    def best(self) -> dict[str, Any]:
-        """The epoch with the highest AP50; the later one of a tie."""
-        return max(reversed(self.history), key=lambda epoch: epoch["AP50"] or 0)
+    def open(self, settings: dict[str, Any], resume: bool, tensorboard: bool, held: ExitStack) -> Checkpoint | None:
+        """Take the folder for as long as `held` is, and return the state to go on from."""
+        self.folder.mkdir(parents=True, exist_ok=True)
+        try:
+            held.enter_context(FileLock(self.folder / ".lock", blocking=False))
+        except Timeout as error:
+            raise InputError(f"another run is writing to {self.folder}: stop it, or name a new --out") from error
+        check_folder(self.folder, settings, resume)
+        for name in FILES:
+            for partial in self.folder.glob(f".{name}.*.partial"):
+                partial.unlink()
+        write_json(self.folder / SETTINGS, settings)
+        if tensorboard:
+            from torch.utils.tensorboard import SummaryWriter
 
-    def record(self, model: Detector, epoch: dict[str, Any]) -> None:
-        self.history.append(epoch)
-        weights = Weights(model, self.max_scale, {key: epoch[key] for key in ("epoch", "split", "AP50")})
-        save_weights(self.folder / LAST, weights)
-        if self.best is epoch:
-            save_weights(self.folder / BEST, weights)
-        write_atomically(self.folder / METRICS, "".join(f"{json.dumps(x)}\n" for x in self.history).encode())
-        write_atomically(self.folder / CURVES, self._curves())
+            self.board = held.enter_context(SummaryWriter(str(self.folder / BOARD)))
+        return load_checkpoint(self.folder / STATE) if (self.folder / STATE).exists() else None
 
-    def _curves(self) -> bytes:
-        figure = Figure(figsize=(10, 4), layout="constrained")
-        left, right = figure.subplots(1, 2)
-        epochs, last = [epoch["epoch"] for epoch in self.history], self.history[-1]
-        for name in last["losses"]:
-            left.plot(epochs, [epoch["losses"][name] for epoch in self.history], ".-", label=name)
-        right.plot(epochs, [math.nan if x["AP50"] is None else x["AP50"] for x in self.history], ".-")
-        left.set(xlabel="epoch", title="training loss", ylim=(0, None))
-        right.set(xlabel="epoch", title=f"AP50 on {last['split']}", ylim=(0, 1))
-        left.legend()
-        picture = io.BytesIO()
-        figure.savefig(picture, format="png")
-        return picture.getvalue()
+    def write(self, name: str, content: bytes) -> None:
+        with self._writing():
+            write_atomically(self.folder / name, content)
+
+    def save(self, checkpoint: Checkpoint) -> None:
+        with self._writing():
+            checkpoint.save(self.folder / STATE)
+
+    def publish(self, model: Detector, history: list[dict[str, Any]]) -> None:
+        """The files of the epoch that has just ended. The state is saved first, so a resumed run can redo this."""
+        epoch = history[-1]
+        facts = {key: epoch[key] for key in ("epoch", "split", "AP50")}
+        with self._writing():
+            for name in (LAST, BEST)[: 1 + (best_of(history) is epoch)]:
+                save_weights(self.folder / name, Weights(model, self.max_scale, facts, epoch["threshold"]))
+        self.write(METRICS, "".join(f"{json.dumps(x)}\n" for x in history).encode())
+        self.write(CURVES, plots.curves(history))
+        if self.board:
+            scores = {
+                f"{epoch['split']}/{key}": x for key, x in epoch.items() if key.startswith("AP") and x is not None
+            }
+            for tag, value in (scores | {f"loss/{name}": x for name, x in epoch["losses"].items()}).items():
+                self.board.add_scalar(tag, value, epoch["epoch"])
+            self.board.flush()
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise InputError(
+                f"{self.folder} cannot be written to ({error.strerror}), and keeps its last good checkpoint: "
+                "make room, then go on with --resume"
+            ) from error

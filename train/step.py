@@ -1,47 +1,117 @@
-"""One step of training."""
+"""One step of training. The host waits for nothing in it."""
+
+from contextlib import nullcontext
+from copy import deepcopy
+from dataclasses import replace
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 
 from ..data.batches import Frames, Targets
 from ..model.detector import Detector
 from ..model.losses import losses
 from ..model.speed import Speed, accelerate
+from . import ranks
 from .options import RecipeName
 from .recipes import make_recipe
 
 
-class Trainer:
-    def __init__(
-        self, model: Detector, speed: Speed, recipe: RecipeName, steps: int, pretrained: bool, rate: float | None = None
-    ) -> None:
-        model.freeze(pretrained)
-        self.model = model
-        self.losses = accelerate(model, self._losses, speed)
-        self.recipe = make_recipe(recipe, model, steps, pretrained, rate)
-        self.peaks = [group["lr"] for group in self.recipe.optimiser.param_groups]
-        half = speed.dtype == torch.float16
-        self.scaler = torch.amp.GradScaler(speed.device.type, enabled=half)
-        self.steps_taken = 0
+class Objective(nn.Module):
+    """The model with its losses, which are compiled together."""
 
-    def step(self, frames: Frames, targets: Targets) -> dict[str, Tensor]:
-        """Learn from a batch on the device. Returns the terms of its loss, without waiting for them."""
-        optimiser = self.recipe.optimiser
-        for group, peak in zip(optimiser.param_groups, self.peaks, strict=True):
-            group["lr"] = peak * self.recipe.schedule(self.steps_taken)
-        if not self.model.training:
-            self.model.train()
-        optimiser.zero_grad()
-        warming_up = torch.full((), self.steps_taken < self.recipe.stock_steps, device=targets.boxes.device)
-        terms = self.losses(frames, targets, warming_up)
-        values = torch.stack(list(terms.values()))
-        self.scaler.scale(values.sum()).backward()
-        self.scaler.unscale_(optimiser)
-        torch.nn.utils.clip_grad_norm_(self.model.parameters(), self.recipe.max_norm)
-        self.scaler.step(optimiser)
-        self.scaler.update()
-        self.steps_taken += 1
-        return dict(zip(terms, values.detach(), strict=True))
+    def __init__(self, model: Detector, speed: Speed) -> None:
+        super().__init__()
+        self.model = model
+        self.forward = accelerate(model, self._losses, speed)
 
     def _losses(self, frames: Frames, targets: Targets, warming_up: Tensor) -> dict[str, Tensor]:
         return losses(self.model(frames), targets, self.model.config, warming_up)
+
+
+class Trainer:
+    """`steps` is the length of the schedule, and may be changed as the run goes."""
+
+    def __init__(
+        self,
+        model: Detector,
+        speed: Speed,
+        recipe: RecipeName,
+        steps: int,
+        pretrained: bool,
+        rate: float | None = None,
+        parts: int = 1,
+    ) -> None:
+        model.freeze(pretrained)
+        if speed.compile_mode and parts * ranks.count() > 1:
+            speed = replace(speed, compile_mode="default")  # A CUDA graph would overwrite the gradients of a part.
+        self.model, self.speed, self.steps, self.parts, self.steps_taken = model.train(), speed, steps, parts, 0
+        self.losses: Any = Objective(model, speed)
+        if ranks.count() > 1:
+            self.losses = DistributedDataParallel(self.losses, gradient_as_bucket_view=True)
+        self.recipe = make_recipe(recipe, model, pretrained, rate)
+        self.parameters = [p for p in model.parameters() if p.requires_grad]
+        learning = (x for x in model.modules() if x.training)
+        self.statistics = [b for x in learning for name, b in x.named_buffers(recurse=False) if "running" in name]
+        self.averaged = deepcopy(model).eval() if self.recipe.averaging else model
+        twins = dict(zip(*([*x.parameters(), *x.buffers()] for x in (model, self.averaged)), strict=True))
+        self.averages = [twins[x] for x in self.parameters + self.statistics]
+        self.peaks = torch.tensor([x["lr"] for x in self.recipe.optimiser.param_groups], dtype=torch.float64)
+        self.scale = torch.tensor(1024.0 if speed.dtype == torch.float16 else 1.0, device=speed.device)
+        self.failures = torch.tensor(0, device=speed.device)  # Steps in a row that were not finite.
+
+    def step(self, frames: Frames, targets: Targets) -> dict[str, Tensor]:
+        """Learn from a batch on the device. Returns the terms of its loss, without waiting for them."""
+        if not self.model.training:
+            self.model.train()
+        self.recipe.optimiser.zero_grad()
+        before = torch.cat([self.scale[None], *self.statistics])[1:]
+        warming_up = torch.full((), self.steps_taken < self.recipe.stock_share * self.steps, device=self.speed.device)
+        total: Any = 0
+        for part in range(self.parts):
+            with self.losses.no_sync() if ranks.count() > 1 and part < self.parts - 1 else nullcontext():
+                share = Targets(*(x.chunk(self.parts)[part] for x in targets))
+                terms = self.losses(frames.map(lambda x, part=part: x.chunk(self.parts)[part]), share, warming_up)
+                values = torch.stack(list(terms.values())) / self.parts
+                (values.sum() * self.scale).backward()
+            total = total + values.detach()
+        self._update(before, total.sum())
+        return dict(zip(terms, total, strict=True))
+
+    @torch.no_grad()
+    def _update(self, statistics: Tensor, loss: Tensor) -> None:
+        """The fused optimiser unscales and clips as it goes. If a gradient is not finite, nothing changes."""
+        optimiser: Any = self.recipe.optimiser
+        factor = self.recipe.schedule(self.steps_taken, self.steps)
+        for group, peak in zip(optimiser.param_groups, self.peaks.tolist(), strict=True):
+            group["lr"] = peak * factor
+        norm = nn.utils.get_total_norm([p.grad for p in self.parameters if p.grad is not None])
+        finite = norm.isfinite()
+        optimiser.grad_scale, optimiser.found_inf = self.scale.maximum(norm / self.recipe.max_norm), (~finite).float()
+        optimiser.step()
+        if self.statistics:
+            kept = torch.where(finite, torch.cat(self.statistics), statistics)
+            torch._foreach_copy_(self.statistics, kept.split([len(x) for x in self.statistics]))
+        if self.speed.dtype == torch.float16:  # There, an overflow only shows that the scale is too high.
+            self.scale *= torch.where(finite, 2 ** (1 / 2000), 0.5)
+            finite = finite | (loss.isfinite() & (self.scale >= 1))
+        self.failures.copy_((self.failures + 1) * ~finite)
+        self.steps_taken += 1
+        if self.recipe.averaging:
+            torch._foreach_lerp_(
+                self.averages,
+                self.parameters + self.statistics,
+                self.recipe.averaging / (self.recipe.averaging + self.steps_taken),
+            )
+
+    def state(self) -> dict[str, Tensor]:
+        """All that later steps depend on, as the live tensors: to restore it, copy into them."""
+        optimiser = self.recipe.optimiser
+        state = {"peaks": self.peaks, "scale": self.scale, "failures": self.failures}
+        state |= self.model.state_dict(prefix="model.")
+        if self.recipe.averaging:
+            state |= self.averaged.state_dict(prefix="averaged.")
+        for name, parameter in self.model.named_parameters():
+            state |= {f"optimiser.{name}.{key}": x for key, x in optimiser.state.get(parameter, {}).items()}
+        return state

@@ -1,3 +1,0 @@
-"""Defaults that the command line shows without importing PyTorch."""
-
-THRESHOLD = 0.3

@@ -1,0 +1,96 @@
+"""Changes to a whole batch on its device. Both views and the boxes share one geometry."""
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..data.batches import Frames, Targets
+from ..model.boxes import iou, sides
+
+DRAWS = {"flip": 1, "zoom": 1, "crop": 2, "shift": 2, "drop": 1, "paste": 1, "visible": 5, "thermal": 3}
+
+
+class Augmentation(NamedTuple):
+    """The defaults are the papers': half of the frames are mirrored, and no more."""
+
+    zoom: float = 1.0  # The most that a frame is enlarged, and then cropped, or reduced.
+    light: float = 0.0  # The most that the logarithm of a view's gamma or gain changes.
+    shift: float = 0.0  # The most that the visible view moves on its own, in canvas widths.
+    drop: float = 0.0  # The share of frames with a black visible view. Half as many have a black thermal one.
+    paste: float = 0.0  # The share of frames that get the tiny boxes of another.
+
+
+def augment(frames: Frames, targets: Targets, draws: Tensor, how: Augmentation) -> tuple[Frames, Targets]:
+    """`draws` (B, sum of DRAWS) are uniform from 0 to 1, and the only source of chance."""
+    draw = dict(zip(DRAWS, draws.split(list(DRAWS.values()), 1), strict=True))
+    if how.paste:
+        frames, targets = paste(frames, targets, draw["paste"] < how.paste)
+    height, width = frames.tensors[0].shape[2:]
+    scale = how.zoom ** (2 * draw["zoom"] - 1)
+    whole = frames.extent * scale
+    extent = torch.stack([whole[:, 0].clamp(1, width), whole[:, 1].clamp(1, height)], 1).floor()
+    offset, flip = (whole - extent) * draw["crop"], draw["flip"] < 0.5
+    paired = frames.visible is not None and frames.thermal is not None
+
+    def change(canvas: Tensor, shift: Tensor | float, light: Tensor, dropped: Tensor) -> Tensor:
+        image = _resample(canvas, frames.extent, scale, offset + shift, flip)
+        if how.light:
+            gamma, gain, level, *_ = (how.light * (2 * light - 1))[..., None, None].split(1, 1)
+            tint = F.pad(how.light / 4 * (2 * light[:, 3:] - 1), (1, 0))[..., None, None]
+            image = 255 * ((image / 255) ** gamma.exp() * (gain + tint).exp() + level / 4)
+        return (image * ~(dropped & paired)[..., None, None]).round().clamp(0, 255).to(torch.uint8)
+
+    visible, thermal = frames[:2]
+    if visible is not None:
+        shift = paired * how.shift * width * (2 * draw["shift"] - 1)
+        visible = change(visible, shift, draw["visible"], draw["drop"] < how.drop)
+    if thermal is not None:
+        thermal = change(thermal, 0.0, draw["thermal"], draw["drop"] > 1 - how.drop / 2)
+
+    x1, y1, x2, y2 = targets.boxes.unbind(-1)
+    right = frames.extent[:, :1]
+    boxes = torch.stack([torch.where(flip, right - x2, x1), y1, torch.where(flip, right - x1, x2), y2], -1)
+    moved = targets._replace(boxes=boxes * scale[..., None] - offset.repeat(1, 2)[:, None])
+    return Frames(visible, thermal, extent.long()), _cropped(moved, extent)
+
+
+def _resample(canvas: Tensor, extent: Tensor, scale: Tensor, offset: Tensor, flip: Tensor) -> Tensor:
+    """Mirrored, scaled and then moved by `-offset`. Past a picture's edge, that edge is repeated."""
+    axes = []
+    for axis, length in enumerate(canvas.shape[:1:-1]):
+        end = extent[:, axis, None]
+        source = (torch.arange(length, device=canvas.device) + 0.5 + offset[:, axis, None]) / scale
+        source = torch.where(flip & (axis == 0), end - source, source)
+        axes.append(2 * source.clamp_min(0.5).minimum(end - 0.5) / length - 1)
+    grid = torch.stack(torch.broadcast_tensors(axes[0][:, None], axes[1][:, :, None]), -1)
+    sampled = F.grid_sample(canvas.float(), grid, padding_mode="border", align_corners=False)
+    return sampled.contiguous(memory_format=torch.channels_last)
+
+
+def _cropped(targets: Targets, extent: Tensor) -> Targets:
+    """A box that keeps less than half of its area is ignored, and one that keeps none becomes padding."""
+    boxes = targets.boxes.clamp_min(0).minimum(extent.repeat(1, 2)[:, None])
+    present = (targets.counted | targets.ignored) & (boxes[..., 2:] > boxes[..., :2]).all(-1)
+    counted = targets.counted & present & (iou(boxes, targets.boxes) >= 0.5)
+    padding = torch.arange(4, device=boxes.device) // 2
+    return Targets(torch.where(present[..., None], boxes, padding), targets.classes, counted, present & ~counted)
+
+
+def paste(frames: Frames, targets: Targets, chosen: Tensor) -> tuple[Frames, Targets]:
+    """Chosen frames get, in both views, the tiny boxes of the frame before, wherever those hide no other box."""
+    height, width = frames.tensors[0].shape[2:]
+    given = Targets(*(x.roll(1, 0) for x in targets))
+    hides = (iou(given.boxes[:, :, None], targets.boxes[:, None]) > 0) & (targets.counted | targets.ignored)[:, None]
+    fits = (given.boxes[..., 2:] <= frames.extent[:, None]).all(-1) & (sides(given.boxes).amax(-1) <= width / 12)
+    taken = given.counted & chosen & fits & ~hides.any(-1)
+    x1, y1, x2, y2 = given.boxes[..., None].unbind(-2)
+    x, y = (torch.arange(length, device=taken.device) + 0.5 for length in (width, height))
+    columns, rows = (x > x1 - 1) & (x < x2 + 1) & taken[..., None], (y > y1 - 1) & (y < y2 + 1)
+    mask = (rows.mT.float() @ columns.float())[:, None] > 0
+    visible, thermal = (view if view is None else torch.where(mask, view.roll(1, 0), view) for view in frames[:2])
+    added = given._replace(counted=taken, ignored=torch.zeros_like(taken))
+    return Frames(visible, thermal, frames.extent), Targets(
+        *(torch.cat(x, 1) for x in zip(targets, added, strict=True))
+    )
