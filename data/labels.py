@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -75,6 +75,16 @@ def reading(path: Path, place: str) -> Iterator[None]:
         raise InputError(f"{path}, {place}: {error} is missing; correct the file") from error
     except (AttributeError, OverflowError, TypeError, ValueError) as error:
         raise InputError(f"{path}, {place}: {error}; correct the file") from error
+
+
+def for_each(path: Path, kind: str, entries: Sequence[Any], read: Callable[[Any], None]) -> None:
+    """As `reading` each entry, which takes longer than the entry does."""
+    for number, entry in enumerate(entries, 1):
+        try:
+            read(entry)
+        except Exception:
+            with reading(path, f"{kind} {number}"):
+                raise
 
 
 def finite(value: Any) -> float:

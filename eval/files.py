@@ -7,7 +7,7 @@ import numpy as np
 
 from ..data.errors import InputError
 from ..data.files import read_json
-from ..data.labels import Coco, coco_box, finite, look_up, read_coco, reading
+from ..data.labels import Coco, coco_box, finite, for_each, look_up, read_coco
 from .matching import Found
 from .protocols import ProtocolName
 from .scoring import score
@@ -24,10 +24,12 @@ def read_detections(path: Path, coco: Coco) -> list[Found]:
     if not isinstance(entries, list):
         raise InputError(f"{path} is not COCO results: it must be a list of image_id, category_id, bbox and score")
     rows: dict[int | str, list[tuple[float, ...]]] = {image: [] for image in coco.labels}
-    for number, entry in enumerate(entries, 1):
-        with reading(path, f"detection {number}"):
-            frame, label = look_up(rows, entry, "image_id"), look_up(coco.class_of, entry, "category_id")
-            if label is not None:
-                frame.append((*coco_box(entry), finite(entry["score"]), label))
+
+    def add(entry: dict[str, Any]) -> None:
+        frame, label = look_up(rows, entry, "image_id"), look_up(coco.class_of, entry, "category_id")
+        if label is not None:
+            frame.append((*coco_box(entry), finite(entry["score"]), label))
+
+    for_each(path, "detection", entries, add)
     tables = (np.array(frame, np.float64).reshape(-1, 6) for frame in rows.values())
     return [Found(table[:, :4], table[:, 4], table[:, 5]) for table in tables]

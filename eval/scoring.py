@@ -51,7 +51,7 @@ def score(
     matching = match(labels, found, np.array(settings), protocol)
     per_class = {}
     for label, class_name in enumerate(classes):
-        by_setting = {x: _curve(matching, label, row).average_precision for row, x in enumerate(settings)}
+        by_setting = {x: c.average_precision for x, c in zip(settings, _curves(matching, label), strict=True)}
         per_class[class_name] = {
             key: _mean([by_setting[t, *metric.areas] for t in metric.thresholds])
             for key, metric in protocol.metrics.items()
@@ -63,7 +63,7 @@ def score(
 def curves(labels: Sequence[Labels], found: Sequence[Found], classes: int, name: ProtocolName) -> list[Curve]:
     """Each class's, as AP50 counts."""
     matching = _match_as_ap50(labels, found, name)
-    return [_curve(matching, label, 0) for label in range(classes)]
+    return [_curves(matching, label)[0] for label in range(classes)]
 
 
 def best_threshold(per_class: Sequence[Curve]) -> float | None:
@@ -87,9 +87,12 @@ def _match_as_ap50(labels: Sequence[Labels], found: Sequence[Found], name: Proto
     return match(labels, found, np.array([(0.5, *PROTOCOLS[name].metrics["AP50"].areas)]), PROTOCOLS[name])
 
 
-def _curve(m: Matching, label: int, setting: int) -> Curve:
-    judged = (m.found.classes == label) & (m.hit[:, setting] | m.false[:, setting])
-    return Curve(m.scores[judged], m.hit[judged, setting], int(m.counted[m.truth.classes == label, setting].sum()))
+def _curves(m: Matching, label: int) -> list[Curve]:
+    """One for each setting."""
+    own = m.found.classes == label
+    scores, hits, judged = m.scores[own], m.hit[own].T.copy(), (m.hit | m.false)[own].T.copy()
+    totals = m.counted[m.truth.classes == label].sum(0).tolist()
+    return [Curve(scores[kept], hit[kept], total) for hit, kept, total in zip(hits, judged, totals, strict=True)]
 
 
 def _mean(values: Sequence[float | None]) -> float | None:

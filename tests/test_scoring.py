@@ -6,7 +6,10 @@ from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
 from rgbtdet import InputError
+from rgbtdet.data.labels import Labels
 from rgbtdet.eval.files import score_files
+from rgbtdet.eval.matching import Found
+from rgbtdet.eval.scoring import best_threshold, curves, verdicts
 
 
 @pytest.fixture
@@ -107,3 +110,24 @@ def test_tiny_counts_more_than_100_detections_and_leaves_out_uncertain(scored):
 def test_bad_detections_are_named(scored, detection, cause):
     with pytest.raises(InputError, match=rf"found.json, detection 2: .*{cause}"):
         scored([box(0)], [box(0), detection], "coco")
+
+
+def frame_of(*boxes, ignored=()):
+    return Labels.from_rows([(x, 0, x + 9, 9, 0, 81, x in ignored, x in ignored) for x in boxes])
+
+
+def found_at(scores):
+    return Found(np.array([[x, 0, 9.0, 9] for x in scores]), np.array([*scores.values()]), np.zeros(len(scores), int))
+
+
+def test_the_threshold_with_the_best_f1():
+    # Going down, F1 is 2/4, 2/5, 4/6, 4/7 and 4/8.
+    found = found_at({0: 0.9, 100: 0.8, 20: 0.7, 120: 0.5, 140: 0.1})
+    assert best_threshold(curves([frame_of(0, 20, 40)], [found], 1, "coco")) == pytest.approx(0.6)
+    assert best_threshold(curves([frame_of(60)], [found], 1, "coco")) is None
+
+
+def test_hits_false_alarms_and_misses():
+    found = found_at({0: 0.9, 1: 0.8, 20: 0.2, 40: 0.9})
+    _, verdict = verdicts([frame_of(), frame_of(0, 20, 40, ignored=[40])], [found, found], 0.5, "tiny")
+    assert [boxes[:, 0].tolist() for boxes in verdict] == [[0], [1], [20]]

@@ -1,9 +1,11 @@
 """The training loop."""
 
+import math
 import time
 from collections import deque
 from contextlib import ExitStack
 from dataclasses import replace
+from statistics import fmean
 from typing import Any
 
 import torch
@@ -154,8 +156,8 @@ class Training:
     def close_epoch(self) -> None:
         progress, history, split, began = self.progress, self.progress.history, self.validation, time.monotonic()
         searched = self.search(split)
-        terms = ranks.gathered(self.mean_losses())
-        terms = {name: sum(x[name] for x in terms) / len(terms) for name in terms[0]}
+        means = ranks.gathered(self.mean_losses())
+        terms = {name: fmean(x[name] for x in means) for name in means[0]}
         per_class = curves(*searched, len(split.classes), split.layout.protocol)
         epoch = {
             "epoch": len(history) + 1,
@@ -185,12 +187,12 @@ class Training:
         self.clock.stop_if_asked()
 
     def search(self, split: Split) -> Searched:
-        """Each rank takes every so-many-th frame, with the first rank's batch-norm statistics."""
+        """Each rank takes its share of the frames, with the first rank's batch-norm statistics."""
         for x in self.trainer.averaged.buffers() if ranks.count() > 1 else ():
             torch.distributed.broadcast(x, 0)
-        shares = ranks.gathered(search(self.predictor, split.frames[ranks.rank() :: ranks.count()])[0])
-        places = [divmod(index, len(shares)) for index in range(len(split.frames))]
-        return Searched(*([shares[rank][side][row] for row, rank in places] for side in (0, 1)))
+        size = math.ceil(len(split.frames) / ranks.count())
+        shares = ranks.gathered(search(self.predictor, split.frames[ranks.rank() * size :][:size])[0])
+        return Searched([x for share in shares for x in share.truth], [x for share in shares for x in share.found])
 
     def save(self) -> None:
         ranks.on_first(lambda: self.folder.save(Checkpoint(self.progress, self.trainer.state())))

@@ -66,7 +66,7 @@ def worst_frames(split: Split, searched: Searched, threshold: float) -> bytes:
     """The frames with most mistakes: misses are red, false alarms yellow and hits green."""
     judged = verdicts(*searched, threshold, split.layout.protocol)
     pictures = []
-    for index in np.argsort([-len(x.missed) - len(x.false) for x in judged], kind="stable")[:SHOWN]:
+    for index in np.argsort([-len(x.missed) - len(x.false) for x in judged], kind="stable")[:SHOWN].tolist():
         kinds = zip(judged[index], ("", "false", "missed"), (GREEN, YELLOW, RED), strict=True)
         marks = [Mark(box, text, colour) for boxes, text, colour in kinds for box in boxes]
         pictures.append(draw_marks(split.frames[index].load().pair, marks))

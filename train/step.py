@@ -3,6 +3,7 @@
 from contextlib import nullcontext
 from copy import deepcopy
 from dataclasses import replace
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -69,10 +70,11 @@ class Trainer:
         before = torch.cat([self.scale[None], *self.statistics])[1:]
         warming_up = torch.full((), self.steps_taken < self.recipe.stock_share * self.steps, device=self.speed.device)
         total: Any = 0
+        size = len(frames.extent) // self.parts
         for part in range(self.parts):
             with self.losses.no_sync() if ranks.count() > 1 and part < self.parts - 1 else nullcontext():
-                share = Targets(*(x.chunk(self.parts)[part] for x in targets))
-                terms = self.losses(frames.map(lambda x, part=part: x.chunk(self.parts)[part]), share, warming_up)
+                take = itemgetter(slice(part * size, (part + 1) * size))
+                terms = self.losses(frames.map(take), Targets(*map(take, targets)), warming_up)
                 values = torch.stack(list(terms.values())) / self.parts
                 (values.sum() * self.scale).backward()
             total = total + values.detach()
