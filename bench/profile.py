@@ -1,6 +1,8 @@
-"""Where a model's inference spends its time."""
+"""Where a model's inference or training step spends its time."""
 
+from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,11 +17,13 @@ from ..infer.engine import SCORING, Engine
 from ..infer.fast import FastEngine
 from ..infer.terminal import say, show_table
 from ..model.config import ModelConfig
+from ..model.detector import Detector
 from ..model.speed import Speed
 from .cost import PARTS, parts
-from .inputs import random_frames, random_model
+from .inputs import random_frames, random_model, scene_batches
 from .records import environment
 from .timing import WARM_UP, wall_time
+from .training import still_trainer
 
 TRACE, SUMMARY = "trace.json", "profile.json"
 CALLS, LISTED = 3, 20
@@ -36,7 +40,7 @@ def name_ranges(model: nn.Module) -> None:
         part.register_forward_hook(lambda *_: ranges.close())
 
 
-def profile(config: ModelConfig, speed: Speed, batch: int, out: Path) -> dict[str, Any]:
+def profile(config: ModelConfig, speed: Speed, batch: int, out: Path, training: bool = False) -> dict[str, Any]:
     if batch < 1:
         raise InputError("--batch must be 1 or more")
     refuse_to_overwrite(out, (TRACE, SUMMARY))
@@ -44,15 +48,12 @@ def profile(config: ModelConfig, speed: Speed, batch: int, out: Path) -> dict[st
     model = random_model(config)
     if not speed.compile_mode:
         name_ranges(model)
-    engine, frames = (
-        FastEngine(model, speed, compile=True) if speed.compile_mode else Engine(model, speed),
-        random_frames(config, batch, speed.device),
-    )
+    call = _step(model, speed, batch) if training else _search(model, speed, batch)
     for _ in range(WARM_UP):
-        engine.search(frames, SCORING)
+        call()
     with torch.profiler.profile(record_shapes=True, acc_events=True) as profiler:
         for _ in range(CALLS):
-            wall_time(lambda: engine.search(frames, SCORING), speed.device)
+            wall_time(call, speed.device)
     profiler.export_chrome_trace(str(out / TRACE))
 
     on_gpu = speed.device.type == "cuda"
@@ -76,6 +77,15 @@ def profile(config: ModelConfig, speed: Speed, batch: int, out: Path) -> dict[st
     write_json(out / SUMMARY, summary)
     say(f"Open {out / TRACE} in ui.perfetto.dev or chrome://tracing")
     return summary
+
+
+def _search(model: Detector, speed: Speed, batch: int) -> Callable[[], Any]:
+    engine = FastEngine(model, speed, compile=True) if speed.compile_mode else Engine(model, speed)
+    return partial(engine.search, random_frames(model.config, batch, speed.device), SCORING)
+
+
+def _step(model: Detector, speed: Speed, batch: int) -> Callable[[], Any]:
+    return partial(still_trainer(model, speed).step, *scene_batches(model.config, batch, 1, speed.device)[0])
 
 
 def _row(event: Any, microseconds: float) -> dict[str, Any]:

@@ -9,11 +9,18 @@ import torch
 
 from ..data.batches import Frames, Targets
 from ..model.config import ModelConfig
+from ..model.detector import Detector
+from ..model.speed import Speed
 from ..train.step import Trainer
 from .inputs import laid_out, random_model, scene_batches
 from .timing import Plan, Row, interleaved, require_agreement, warm_up
 
 TOLERANCE = 0.05  # Of the first loss. Rounding moves a few cells across the assigner's threshold.
+
+
+def still_trainer(model: Detector, speed: Speed) -> Trainer:
+    """At a rate that is next to nothing, so that random weights cannot diverge while they are timed."""
+    return Trainer(model, speed, "paper", 10**6, pretrained=True, rate=1e-8)
 
 
 def training_rows(name: str, config: ModelConfig, batches: Sequence[int], plan: Plan) -> Iterator[Row]:
@@ -23,8 +30,7 @@ def training_rows(name: str, config: ModelConfig, batches: Sequence[int], plan: 
         inputs = scene_batches(config, batch, 3, plan.device)
         calls, facts, first_losses = {}, {}, {}
         for variant in dict.fromkeys(("eager", *plan.variants)):
-            # A rate that is next to nothing, so that random weights cannot diverge while they are timed.
-            trainer = Trainer(deepcopy(model), plan.speed(variant), "paper", 10**6, pretrained=True, rate=1e-8)
+            trainer = still_trainer(deepcopy(model), plan.speed(variant))
             call, history = _stepper(trainer, [(laid_out(x, plan.speed(variant)), y) for x, y in inputs])
             if variant in plan.variants:
                 calls[variant], facts[variant] = call, warm_up(call, trainer.model, plan.device)

@@ -227,12 +227,15 @@ class Profile(Reporting, OfPreset, OnDevice):
     batch: int = 1
     compile: bool = False
     """Profile the compiled fast path, in which the modules' ranges no longer exist."""
+    train: bool = False
+    """Profile a training step. The modules' ranges cover its forward pass."""
 
     def report(self) -> dict[str, Any]:
         from rgbtdet.bench.profile import profile
         from rgbtdet.model.speed import choose_speed
 
-        return profile(self.config, choose_speed(self.device, self.precision, self.compile), self.batch, self.out)
+        speed = choose_speed(self.device, self.precision, self.compile)
+        return profile(self.config, speed, self.batch, self.out, self.train)
 
 
 def _interpret_without_gpu() -> None:

@@ -139,6 +139,12 @@ def test_profile_names_every_module(figures, tmp_path):
     assert summary["operations"][0]["ms"] >= summary["operations"][-1]["ms"] > 0
 
 
+def test_profile_of_a_training_step(figures, tmp_path):
+    figures("profile", "--model", "baseline", "--train", *SMALL, "--out", tmp_path / "out")
+    trace = (tmp_path / "out/trace.json").read_text()
+    assert all(name in trace for name in ("Backbone", "ConvolutionBackward", "Optimizer.step"))
+
+
 def test_everything_runs_without_triton(weights, scenes, tmp_path):
     command = ["predict", str(scenes / "val"), "--weights", str(weights), "--out", str(tmp_path), "--device", "cpu"]
     done = python(

@@ -18,7 +18,7 @@ from rgbtdet.data.tensor_files import read_tensors, write_tensors
 from rgbtdet.model.weights import load_weights
 from rgbtdet.train import checkpoint
 from rgbtdet.train.loop import train
-from rgbtdet.train.options import TrainOptions
+from rgbtdet.train.options import Augmentation, TrainOptions
 from rgbtdet.train.run import BEST, LAST, METRICS, STATE, Run
 from rgbtdet.train.step import Trainer
 
@@ -54,7 +54,7 @@ def before_step(monkeypatch, number, action):
     [("modern", signal.SIGINT, 5, KeyboardInterrupt), ("paper", signal.SIGTERM, 3, SystemExit)],
 )
 def test_a_signal_saves_and_the_resumed_run_is_bit_identical(options, monkeypatch, recipe, number, step, stop):
-    options = replace(options, recipe=recipe)
+    options = replace(options, recipe=recipe, average=0.3, augment=Augmentation(1.4, 0.3, 0.04, 0.1, 0.5))
     train(replace(options, out=options.out / "unbroken"), MODEL)
     before_step(monkeypatch, step, lambda: signal.raise_signal(number))
     with pytest.raises(stop):

@@ -146,6 +146,16 @@ def test_a_loss_that_stays_infinite_stops_the_run_and_names_the_batch(options):
     assert not list(options.out.glob("*.safetensors"))
 
 
+def test_an_average_over_all_steps_is_their_mean():
+    trainer = Trainer(Detector(small("baseline")), Speed(CPU), "modern", steps=9, pretrained=False, average=1)
+    seen = []
+    for batch in scene_batches(trainer.model.config, 2, 4, CPU):
+        trainer.step(*batch)
+        seen.append(trainer.model.head.regress.weight.detach().clone())
+    torch.testing.assert_close(trainer.averaged.head.regress.weight, torch.stack(seen).mean(0), rtol=0, atol=1e-7)
+    assert not trainer.averaged.head.regress.weight.equal(seen[-1])
+
+
 def test_running_out_of_memory_names_the_flag(options, monkeypatch):
     monkeypatch.setattr(Trainer, "step", lambda *_: torch.empty(2**60, dtype=torch.uint8))
     with pytest.raises(InputError, match=r"out of memory.*--accumulate 2"):

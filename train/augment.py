@@ -1,25 +1,14 @@
 """Changes to a whole batch on its device. Both views and the boxes share one geometry."""
 
-from typing import NamedTuple
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from ..data.batches import Frames, Targets
 from ..model.boxes import iou, sides
+from .options import Augmentation
 
 DRAWS = {"flip": 1, "zoom": 1, "crop": 2, "shift": 2, "drop": 1, "paste": 1, "visible": 5, "thermal": 3}
-
-
-class Augmentation(NamedTuple):
-    """The defaults are the papers': half of the frames are mirrored, and no more."""
-
-    zoom: float = 1.0  # The most that a frame is enlarged, and then cropped, or reduced.
-    light: float = 0.0  # The most that the logarithm of a view's gamma or gain changes.
-    shift: float = 0.0  # The most that the visible view moves on its own, in canvas widths.
-    drop: float = 0.0  # The share of frames with a black visible view. Half as many have a black thermal one.
-    paste: float = 0.0  # The share of frames that get the tiny boxes of another.
 
 
 def augment(frames: Frames, targets: Targets, draws: Tensor, how: Augmentation) -> tuple[Frames, Targets]:

@@ -71,7 +71,9 @@ class Training:
         deque(checked(self.validation), 0)
 
         pretrained = options.pretrained or start is not None
-        self.trainer = Trainer(model, speed, options.recipe, 1, pretrained, options.lr, options.accumulate)
+        self.trainer = Trainer(
+            model, speed, options.recipe, 1, pretrained, options.lr, options.accumulate, options.average
+        )
         self.predictor = Predictor(
             Engine(self.trainer.averaged, replace(speed, compile_mode=None)), self.folder.max_scale
         )
@@ -135,7 +137,7 @@ class Training:
             to_device(batch.targets, device),
             batch.draws.to(device, non_blocking=True),
         )
-        frames, targets = augment(*given, self.trainer.recipe.augmentation)
+        frames, targets = augment(*given, self.options.augment)
         if first:
             ranks.on_first(lambda: self.folder.write(run.BATCH, plots.batch(frames, targets, self.validation.classes)))
         return self.trainer.step(frames, targets)

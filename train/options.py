@@ -2,7 +2,7 @@
 
 import math
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Literal
@@ -13,6 +13,22 @@ from ..data.errors import InputError
 from ..model.config import Modality, Precision
 
 RecipeName = Literal["modern", "paper"]
+
+
+@dataclass(frozen=True)
+class Augmentation:
+    """Half of the frames are always mirrored, as in the papers. These add to that."""
+
+    zoom: float = 1.0
+    """The most that a frame is enlarged, and then cropped, or reduced."""
+    light: float = 0.0
+    """The most that the logarithm of a view's gamma or gain changes."""
+    shift: float = 0.0
+    """The most that the visible view moves on its own, in input widths."""
+    drop: float = 0.0
+    """The share of frames with a black visible view. Half as many have a black thermal one."""
+    paste: float = 0.0
+    """The share of frames that get the tiny boxes of another."""
 
 
 @dataclass(frozen=True)
@@ -52,6 +68,9 @@ class TrainOptions:
     """Go on with the run in --out, if there is one."""
     lr: float | None = None
     """Peak learning rate, in place of the recipe's."""
+    augment: Augmentation = field(default_factory=Augmentation)
+    average: float = 0.0
+    """Score and save an average of the weights over about this share of the steps so far."""
     holdout: float = 0.0
     """Pick `best` on this fraction of train, held out, and not on val. QA²FDet uses 0.1."""
     device: str = "auto"
@@ -81,6 +100,11 @@ class TrainOptions:
             "--batch must be 1 or more": self.batch >= 1,
             "--seed must be from 0 to 2^63 - 1": 0 <= self.seed < 2**63,
             "--lr must be above 0": self.lr is None or 0 < self.lr < math.inf,
+            "--augment.zoom must be from 1 to 4": 1 <= self.augment.zoom <= 4,
+            "--augment.drop must be from 0 to 0.5": 0 <= self.augment.drop <= 0.5,
+            "--average, --augment.light, .shift and .paste must be from 0 to 1": all(
+                0 <= x <= 1 for x in (self.average, self.augment.light, self.augment.shift, self.augment.paste)
+            ),
             "--holdout must be a fraction below 1": 0 <= self.holdout < 1,
         }
         if broken := [rule for rule, holds in rules.items() if not holds]:

@@ -8,11 +8,8 @@ from dataclasses import dataclass
 import torch
 
 from ..model.detector import Detector
-from .augment import Augmentation
 from .options import RecipeName
 
-MIRRORING = Augmentation()
-MODERN = (Augmentation(), 0)
 WARM_UP = 500  # Steps, in both papers.
 
 
@@ -22,8 +19,6 @@ class Recipe:
     schedule: Callable[[int, int], float]  # The factor on the learning rate at a step, in a run of so many.
     max_norm: float
     stock_share: float = 0  # The first part of the run, in which labels are assigned by stock ATSS.
-    augmentation: Augmentation = MIRRORING
-    averaging: float = 0  # The weights that are kept average about the last 1 / `averaging` of the steps so far.
 
 
 def make_recipe(name: RecipeName, model: Detector, pretrained: bool, rate: float | None = None) -> Recipe:
@@ -88,4 +83,4 @@ def modern(model: Detector, pretrained: bool, rate: float | None) -> Recipe:
     # GeoShape weighs a prediction's aspect far above its size. Used from the first step, it can hand all tall
     # boxes to a coarse level, and the finest then never learns people: AP50 0.21 for 0.57, by the seed.
     stock_share = 0.25 if model.config.assignment == "geoshape" else 0
-    return Recipe(torch.optim.AdamW(settings, betas=(0.9, 0.98), fused=True), schedule, 10, stock_share, *MODERN)
+    return Recipe(torch.optim.AdamW(settings, betas=(0.9, 0.98), fused=True), schedule, 10, stock_share)

@@ -43,6 +43,7 @@ class Trainer:
         pretrained: bool,
         rate: float | None = None,
         parts: int = 1,
+        average: float = 0.0,
     ) -> None:
         model.freeze(pretrained)
         if speed.compile_mode and parts * ranks.count() > 1:
@@ -51,11 +52,12 @@ class Trainer:
         self.losses: Any = Objective(model, speed)
         if ranks.count() > 1:
             self.losses = DistributedDataParallel(self.losses, gradient_as_bucket_view=True)
+        self.average = average
         self.recipe = make_recipe(recipe, model, pretrained, rate)
         self.parameters = [p for p in model.parameters() if p.requires_grad]
         learning = (x for x in model.modules() if x.training)
         self.statistics = [b for x in learning for name, b in x.named_buffers(recurse=False) if "running" in name]
-        self.averaged = deepcopy(model).eval() if self.recipe.averaging else model
+        self.averaged = deepcopy(model).eval() if average else model
         twins = dict(zip(*([*x.parameters(), *x.buffers()] for x in (model, self.averaged)), strict=True))
         self.averages = [twins[x] for x in self.parameters + self.statistics]
         self.peaks = torch.tensor([x["lr"] for x in self.recipe.optimiser.param_groups], dtype=torch.float64)
@@ -100,19 +102,16 @@ class Trainer:
             finite = finite | (loss.isfinite() & (self.scale >= 1))
         self.failures.copy_((self.failures + 1) * ~finite)
         self.steps_taken += 1
-        if self.recipe.averaging:
-            torch._foreach_lerp_(
-                self.averages,
-                self.parameters + self.statistics,
-                self.recipe.averaging / (self.recipe.averaging + self.steps_taken),
-            )
+        if self.average:
+            weight = 1 / (1 + self.average * (self.steps_taken - 1))
+            torch._foreach_lerp_(self.averages, self.parameters + self.statistics, weight)
 
     def state(self) -> dict[str, Tensor]:
         """All that later steps depend on, as the live tensors: to restore it, copy into them."""
         optimiser = self.recipe.optimiser
         state = {"peaks": self.peaks, "scale": self.scale, "failures": self.failures}
         state |= self.model.state_dict(prefix="model.")
-        if self.recipe.averaging:
+        if self.average:
             state |= self.averaged.state_dict(prefix="averaged.")
         for name, parameter in self.model.named_parameters():
             state |= {f"optimiser.{name}.{key}": x for key, x in optimiser.state.get(parameter, {}).items()}

@@ -3,7 +3,8 @@ import torch
 
 from rgbtdet.bench.inputs import scene_batches
 from rgbtdet.data.batches import Frames, Targets
-from rgbtdet.train.augment import DRAWS, Augmentation, augment
+from rgbtdet.train.augment import DRAWS, augment
+from rgbtdet.train.options import Augmentation
 
 from helpers import DEVICE, small
 
