@@ -12,7 +12,15 @@ from torch.fx.node import map_arg
 from ..model.layers import channels_last
 from .trace import is_view
 
-LIBRARY_CALLS = ("aten::convolution", "aten::addmm", "aten::mm", "aten::bmm", "aten::_scaled_dot_product", "rgbtdet::")
+LIBRARY_CALLS = (
+    "aten::convolution",
+    "aten::addmm",
+    "aten::mm",
+    "aten::bmm",
+    "aten::_scaled_dot_product",
+    "rgbtdet::",
+    "mkldnn::",
+)
 
 
 @dataclass

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from .chains import Chain, chain_of, split, steps
+from .onednn import stretches
 from .replay import side_by_side
 from .rewrite import rewrite
 from .terminal import progress, say
@@ -26,7 +27,7 @@ class Program:
         on_gpu = inputs[0].is_cuda if for_gpu is None else for_gpu
         self.graph = trace(function, inputs)
         rewrite(self.graph, on_gpu)
-        self.chains = split(self.graph) if on_gpu else [chain_of(steps(self.graph))]
+        self.chains = split(self.graph) if on_gpu else [chain_of(x) for x in stretches(steps(self.graph))]
         self.lanes = [torch.cuda.Stream() for _ in {chain.lane for chain in self.chains} if inputs[0].is_cuda]
         self.constants = {node: node.meta["constant"] for node in self.graph.nodes if is_constant(node)}
         self.inputs: list[Node] = self.graph.find_nodes(op="placeholder")

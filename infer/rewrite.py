@@ -9,8 +9,9 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from ..kernels.fused_conv import Geometry, packed
+from ..kernels.fused_conv import Geometry
 from ..model.layers import channels_last
+from . import onednn
 from .trace import aten, emit, is_constant, prune
 
 ALIGNMENT = 8  # Tensor cores take channels in eights. Given another count, cuDNN pads and crops in passes of its own.
@@ -60,6 +61,7 @@ def rewrite(graph: Graph, for_gpu: bool) -> None:
         with graph.inserting_before(group[0].last):
             _lower(graph, group, for_gpu)
     prune(graph)
+    onednn.reuse_residuals(graph)
 
 
 def _exact(node: Node) -> Tensor:
@@ -108,15 +110,17 @@ def _lower(graph: Graph, group: list[Conv], for_gpu: bool) -> None:
             x, weight = emit(graph, pad_channels, x, missing), pad_channels(weight, missing)
         if (missing := -len(bias) % ALIGNMENT) and not conv.total:
             weight, bias = F.pad(weight, (0, 0) * 3 + (0, missing)), F.pad(bias, (0, missing))
-    x, weight, bias = emit(graph, channels_last, x), channels_last(weight.to(dtype)), bias.to(dtype)
+    x, weight, bias = _laid_out(graph, x), channels_last(weight.to(dtype)), bias.to(dtype)
     if conv.transposed or (for_gpu and not (conv.relu or geometry.is_matrix_product(weight))):
         out = emit(graph, aten.convolution.default, x, weight, None, *geometry[:3], *conv.node.args[6:])
         if bias.any():  # A step of its own, which a compiler joins to whatever comes next.
             out = emit(graph, aten.add.Tensor, out, bias.view(-1, 1, 1))
     else:
-        residual = conv.total and emit(graph, channels_last, conv.total.args[1])
-        weight = weight if for_gpu else packed(weight, conv.shape, geometry)
-        out = emit(graph, torch.ops.rgbtdet.fused_conv.default, x, weight, bias, residual, conv.relu, *geometry)
+        residual = conv.total and _laid_out(graph, conv.total.args[1])
+        if for_gpu or not onednn.takes(dtype):
+            out = emit(graph, torch.ops.rgbtdet.fused_conv.default, x, weight, bias, residual, conv.relu, *geometry)
+        else:
+            out = onednn.convolve(graph, x, conv.shape, weight, bias, residual, conv.relu, geometry)
     start = 0
     for part in group:
         width = len(part.bias)
@@ -124,6 +128,10 @@ def _lower(graph: Graph, group: list[Conv], for_gpu: bool) -> None:
             out if width == len(bias) else emit(graph, aten.narrow.default, out, 1, start, width)
         )
         start += width
+
+
+def _laid_out(graph: Graph, x: Node) -> Node:
+    return x if onednn.is_convolution(x) else emit(graph, channels_last, x)
 
 
 def fold_pixels(x: Tensor, padding: int) -> Tensor:

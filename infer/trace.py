@@ -31,7 +31,7 @@ def trace(function: Callable[..., Sequence[Tensor]], inputs: Sequence[Tensor]) -
     graph = recorder.graph
     graph.output([recorder.nodes[x] for x in outputs])
     for node in graph.nodes:
-        if isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable:
+        if is_mutating(node):
             node.target = _out_of_place(node)
     prune(graph)
     return graph
@@ -85,6 +85,10 @@ def _out_of_place(node: Node) -> Any:
     if twin is target or not node.users or any(x.op != "call_function" or len(x.users) > 1 for x in changed):
         raise Untraceable(f"{target} changes a tensor that is used elsewhere")
     return twin
+
+
+def is_mutating(node: Node) -> bool:
+    return isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable
 
 
 def is_view(node: Node) -> bool:

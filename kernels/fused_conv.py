@@ -1,4 +1,4 @@
-"""A convolution with its bias, residual and ReLU as one call of cuBLAS, cuDNN or oneDNN. For inference only."""
+"""A convolution with its bias, residual and ReLU as one call of cuBLAS or cuDNN. For inference only."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -9,8 +9,6 @@ from torch import Tensor
 
 from .runtime import new_map
 
-mkldnn = torch.ops.mkldnn
-
 
 class Geometry(NamedTuple):
     stride: Sequence[int]
@@ -20,17 +18,6 @@ class Geometry(NamedTuple):
 
     def is_matrix_product(self, weight: Tensor) -> bool:
         return (*weight.shape[2:], *self.stride, self.groups) == (1, 1, 1, 1, 1) and not any(self.padding)
-
-
-def packed(weight: Tensor, shape: Sequence[int], geometry: Geometry) -> Tensor:
-    """`weight` as its library reads it fastest, for inputs of `shape`."""
-    weight = weight.contiguous(memory_format=torch.channels_last)
-    if weight.is_cpu and torch.backends.mkldnn.is_available():
-        supported = {torch.bfloat16: mkldnn._is_mkldnn_bf16_supported(), torch.float32: True}
-        if supported.get(weight.dtype):
-            stride, padding, dilation, groups = geometry
-            return mkldnn._reorder_convolution_weight(weight, padding, stride, dilation, groups, shape)
-    return weight
 
 
 @torch.library.custom_op("rgbtdet::fused_conv", mutates_args=())
@@ -45,15 +32,9 @@ def fused_conv(
     dilation: Sequence[int],
     groups: int,
 ) -> Tensor:
-    """Maps are channels-last, and `weight` is `packed`. A residual comes with a ReLU and without groups."""
+    """Maps are channels-last. A residual comes with a ReLU."""
     geometry = Geometry(stride, padding, dilation, groups)
-    if weight.is_mkldnn:
-        rest = (weight, bias, padding, stride, dilation, groups)
-        if residual is None:
-            out = mkldnn._convolution_pointwise(x, *rest, "relu" if relu else "none", [], "")
-        else:
-            out = mkldnn._convolution_pointwise.binary(x, residual, *rest, "add", 1.0, "relu", [], "")
-    elif residual is None and geometry.is_matrix_product(weight):
+    if residual is None and geometry.is_matrix_product(weight):
         product = torch._addmm_activation if relu else torch.addmm
         cells = product(bias, x.movedim(1, -1).flatten(0, 2), weight.flatten(1).T)
         out = cells.unflatten(0, (len(x), *x.shape[2:])).movedim(-1, 1)
