@@ -38,6 +38,10 @@ class Dense(NamedTuple):
     boxes: Tensor
     levels: Sequence[int]
 
+    @property
+    def first(self) -> "Dense":
+        return Dense(self.scores[:1], self.boxes[:1], self.levels)
+
     def error(self, expected: "Dense") -> float:
         """The worse of the logits' error against their spread (at least 1), and the boxes' against their sizes."""
         logits, wanted = self.scores.logit(1e-6), expected.scores.logit(1e-6)

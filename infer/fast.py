@@ -1,7 +1,10 @@
 """The fast path: the model traced and rewritten for each shape of batch, and on a GPU replayed as one CUDA graph."""
 
 import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,10 +18,10 @@ from ..model.speed import Speed
 from .engine import TOLERANCE, Dense, Engine, Limits
 from .program import Program
 from .replay import Replay
-from .trace import Untraceable
 
 # The frames over which compiling a full-size preset repays its time: see docs/performance.md.
 REPAYING = {"cpu": 2_000, "cuda": 50_000}
+type Search = Callable[..., kernels.Kept]  # Of a threshold and the frames' tensors.
 
 
 @dataclass
@@ -28,7 +31,19 @@ class Shape:
     program: Program | None  # None where the reference has to serve.
     frames: int = 0  # Searched so far.
     settled: bool = False  # Whether compiling has been tried.
-    replays: dict[Any, Replay[kernels.Kept]] = field(default_factory=dict)
+    searches: dict[Any, Search] = field(default_factory=dict)
+
+
+@contextmanager
+def giving_way(instead: str) -> Iterator[None]:
+    """A step of building that fails costs speed, and not the job."""
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise
+    except (RuntimeError, torch._dynamo.exc.TorchDynamoException) as error:
+        cause = str(error).strip().partition("\n")[0]
+        warnings.warn(f"{instead}, since the fast path failed: {cause}", InputNotice, stacklevel=3)
 
 
 class FastEngine(Engine):
@@ -38,24 +53,19 @@ class FastEngine(Engine):
         super().__init__(model.eval(), replace(speed, compile_mode=None))
         self.reference = Engine(model, replace(self.speed, backend="reference"))
         self.compile_after = {None: REPAYING[speed.device.type], True: 0, False: torch.inf}[compile]
+        self.captures = speed.device.type == "cuda" and kernels.HAS_TRITON
         self.shapes: dict[Any, Shape] = {}
         self.levels: Any = ()
 
+    @torch.inference_mode(False)  # A caller's mode would change the trace, and lock a graph's inputs.
     def search(self, frames: Frames, limits: Limits, job: int = 0) -> kernels.Kept:
-        shape = self._shape(frames, job)
+        shape, caps = self._shape(frames, job), (limits.per_level, limits.per_frame)
         shape.frames += len(frames.extent)
-        if (program := shape.program) is None:
+        if not shape.program:
             return self.reference.search(frames, limits)
-
-        def whole(threshold: Tensor, *tensors: Tensor) -> kernels.Kept:
-            return self.select(self._run(program, *tensors), threshold, limits)
-
-        if not (program.lanes and kernels.HAS_TRITON):
-            return whole(self.threshold(limits), *frames.tensors)
-        with torch.cuda.device_of(frames.extent):
-            if (caps := (limits.per_level, limits.per_frame)) not in shape.replays:
-                shape.replays[caps] = Replay(whole, (self.threshold(limits), *frames.tensors))
-            return shape.replays[caps](self.threshold(limits), *frames.tensors)
+        if caps not in shape.searches:
+            shape.searches[caps] = self._search_with(shape.program, frames, limits)
+        return shape.searches[caps](self.threshold(limits), *frames.tensors)
 
     def dense(self, frames: Frames) -> Dense:
         program = self._shape(frames).program
@@ -65,39 +75,51 @@ class FastEngine(Engine):
         scores, boxes = program(*tensors)
         return Dense(scores, boxes, self.levels)
 
+    def _search_with(self, program: Program, frames: Frames, limits: Limits) -> Search:
+        def whole(engine: Engine, threshold: Tensor, *tensors: Tensor) -> kernels.Kept:
+            return engine.select(self._run(program, *tensors), threshold, limits)
+
+        if self.captures:
+            with giving_way("going on without a CUDA graph"):
+                return self._captured(partial(whole, self), program, frames, limits)
+        return partial(whole, self.reference)
+
     def _shape(self, frames: Frames, job: int = 0) -> Shape:
         key = tuple(None if x is None else x.shape for x in frames)
         if key not in self.shapes:
-            self.shapes[key] = Shape(self._trace(frames))
+            program = None
+            with giving_way("using the slower reference path"):
+                program = self._checked(self._traced(frames), frames)
+            self.shapes[key] = Shape(program)
         shape = self.shapes[key]
         if shape.program and not shape.settled and max(shape.frames, job) >= self.compile_after:
-            shape = self.shapes[key] = Shape(self._compile(shape.program, frames), settled=True)
+            shape.settled = True
+            with giving_way("going on without compiling"):
+                shape.program, shape.searches = self._checked(shape.program.compiled(frames.tensors), frames), {}
         return shape
 
-    def _trace(self, frames: Frames) -> Program | None:
+    def _traced(self, frames: Frames) -> Program:
         def network(*tensors: Tensor) -> tuple[Tensor, Tensor]:
             rest = iter(tensors)
             return Engine.dense(self, frames.map(lambda _: next(rest)))[:2]
 
-        try:
-            # On other frames than it is checked on, so that nothing of a frame can pass for a constant.
-            return self._checked(Program(network, frames.map(torch.zeros_like).tensors), frames)
-        except Untraceable as error:
-            warnings.warn(f"using the slower reference path: {error}", InputNotice, stacklevel=2)
-            return None
-
-    def _compile(self, program: Program, frames: Frames) -> Program:
-        try:
-            return self._checked(program.compiled(frames.tensors), frames)
-        except (Untraceable, torch._dynamo.exc.TorchDynamoException) as error:
-            cause = str(error).strip().splitlines()[0]
-            warnings.warn(f"going on without compiling, which failed: {cause}", InputNotice, stacklevel=2)
-            return program
+        # On other frames than it is checked on, so that nothing of a frame can pass for a constant.
+        return Program(network, frames.map(torch.zeros_like).tensors)
 
     def _checked(self, program: Program, frames: Frames) -> Program:
         expected = self.reference.dense(frames.map(lambda x: x[:1]))
         self.levels = expected.levels
-        scores, boxes = program(*frames.tensors)
-        if (error := Dense(scores[:1], boxes[:1], self.levels).error(expected)) > TOLERANCE[self.speed.dtype]:
-            raise Untraceable(f"the fast path differs from the reference by {error:.2g}")
+        if (error := self._run(program, *frames.tensors).first.error(expected)) > TOLERANCE[self.speed.dtype]:
+            raise RuntimeError(f"its outputs differ from the reference's by {error:.2g}")
         return program
+
+    def _captured(self, whole: Search, program: Program, frames: Frames, limits: Limits) -> Search:
+        """Checked, with the NMS kernel in it, at a threshold that some of the first frame's cells pass."""
+        dense = self._run(program, *frames.tensors).first
+        threshold = dense.scores.flatten().sort().values[-100:][0]
+        replay = Replay(whole, [threshold, *frames.map(torch.zeros_like).tensors])
+        results = replay(threshold, *frames.tensors), self.reference.select(dense, threshold, limits)
+        found, expected = (kept.frames()[0].sum(0) for kept in results)
+        if not found.allclose(expected, rtol=0.1):  # Rounding can decide an overlap the other way.
+            raise RuntimeError("its boxes differ from the reference's")
+        return replay

@@ -28,7 +28,9 @@ class Program:
         self.graph = trace(function, inputs)
         rewrite(self.graph, on_gpu)
         self.chains = split(self.graph) if on_gpu else [chain_of(x) for x in stretches(steps(self.graph))]
-        self.lanes = [torch.cuda.Stream() for _ in {chain.lane for chain in self.chains} if inputs[0].is_cuda]
+        self.lanes = [
+            torch.cuda.Stream(inputs[0].device) for _ in {chain.lane for chain in self.chains} if inputs[0].is_cuda
+        ]
         self.constants = {node: node.meta["constant"] for node in self.graph.nodes if is_constant(node)}
         self.inputs: list[Node] = self.graph.find_nodes(op="placeholder")
         self.outputs = self.graph.output_node().all_input_nodes
@@ -53,9 +55,10 @@ class Program:
             values.update(zip(chain.outputs, chain.run(*(values[x] for x in chain.inputs)), strict=True))
             on_chain()
 
-        if self.lanes:
-            side_by_side(self.chains, self.lanes, run)
-        else:
-            for chain in self.chains:
-                run(chain)
+        with torch.autocast(inputs[0].device.type, enabled=False):  # The casts are among the steps.
+            if self.lanes:
+                side_by_side(self.chains, self.lanes, run)
+            else:
+                for chain in self.chains:
+                    run(chain)
         return [values[node] for node in self.outputs]

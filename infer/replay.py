@@ -13,7 +13,7 @@ def side_by_side(chains: Sequence[Chain], lanes: Sequence[torch.cuda.Stream], ru
 
     Tensors that pass between chains must stay alive until this returns: a lane reuses freed memory at once.
     """
-    main = torch.cuda.current_stream()
+    main = torch.cuda.current_stream(lanes[0].device)
     ended: list[torch.cuda.Event] = []
     for lane in lanes:
         lane.wait_stream(main)
@@ -31,16 +31,18 @@ class Replay[T]:
     """`function` as a CUDA graph, on tensors of one shape. A call overwrites the result of the one before."""
 
     def __init__(self, function: Callable[..., T], inputs: Sequence[Tensor]) -> None:
+        self.function = function  # The graph reads the memory of its weights.
         self.inputs = [x.clone() for x in inputs]
-        stream = torch.cuda.Stream()
-        stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(stream):
-            function(*self.inputs)
-        torch.cuda.current_stream().wait_stream(stream)
-        self.graph = torch.cuda.CUDAGraph()
-        # Other threads pin memory meanwhile, which the default mode takes for an error.
-        with torch.cuda.graph(self.graph, stream=stream, capture_error_mode="thread_local"):
-            self.result = function(*self.inputs)
+        with torch.cuda.device_of(inputs[0]):
+            stream = torch.cuda.Stream()
+            stream.wait_stream(torch.cuda.current_stream())
+            with torch.cuda.stream(stream):
+                function(*self.inputs)
+            torch.cuda.current_stream().wait_stream(stream)
+            self.graph = torch.cuda.CUDAGraph()
+            # Other threads pin memory meanwhile, which the default mode takes for an error.
+            with torch.cuda.graph(self.graph, stream=stream, capture_error_mode="thread_local"):
+                self.result = function(*self.inputs)
 
     def __call__(self, *inputs: Tensor) -> T:
         for held, given in zip(self.inputs, inputs, strict=True):

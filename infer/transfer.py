@@ -6,16 +6,18 @@ from typing import NamedTuple
 import numpy as np
 import torch
 import torch.nn.functional as F
-from PIL.Image import Image
+from PIL.Image import Image, Resampling
 from torch import Tensor
 
 from ..data.batches import Frames, fitted
 from ..data.images import Pair
 from ..kernels import Kept
 
+MAX_PINNED = 1920 * 1200  # Pixels. Larger pictures are shrunk on the host, since dozens are in flight.
+
 
 class Prepared(NamedTuple):
-    views: dict[str, Tensor]  # Each (H, W, C), as large as it was given.
+    views: dict[str, Tensor]  # Each (H, W, C), at any size.
     size: tuple[int, int]  # The width and height that boxes refer to.
     extent: tuple[int, int]  # The same, on the canvas.
 
@@ -26,10 +28,13 @@ class Uploader:
         self.stream = torch.cuda.Stream(device) if device.type == "cuda" else None
 
     def prepare(self, pair: Pair) -> Prepared:
-        views = {view: self._pinned(image) for view, image in pair._asdict().items() if image}
-        return Prepared(views, pair.size, fitted(pair.size, self.size, self.max_scale))
+        extent = fitted(pair.size, self.size, self.max_scale)
+        views = {view: self._pinned(image, extent) for view, image in pair._asdict().items() if image}
+        return Prepared(views, pair.size, extent)
 
-    def _pinned(self, image: Image) -> Tensor:
+    def _pinned(self, image: Image, extent: tuple[int, int]) -> Tensor:
+        if image.width * image.height > MAX_PINNED:
+            image = image.resize(extent, Resampling.BILINEAR)
         values = np.atleast_3d(np.asarray(image))
         tensor = torch.empty(values.shape, dtype=torch.uint8, pin_memory=self.stream is not None)
         tensor.numpy()[:] = values

@@ -130,9 +130,33 @@ def test_a_fast_path_that_is_wrong_says_so_and_gives_way(monkeypatch):
     monkeypatch.setattr("rgbtdet.infer.rewrite.channels_last", lambda x: x.flip(1))
     model = random_model(small("coxnet"))
     frames = random_frames(model.config, 1, CPU)
-    with pytest.warns(rgbtdet.InputNotice, match="differs from the reference"):
+    with pytest.warns(rgbtdet.InputNotice, match="reference path.*differ from"):
         [found] = FastEngine(model, Speed(CPU)).search(frames, SCORING).frames()
     assert torch.equal(found, Engine(model, Speed(CPU)).search(frames, SCORING).frames()[0])
+
+
+def test_a_captured_search_that_is_wrong_says_so_and_gives_way(monkeypatch):
+    model = random_model(small("baseline"))
+    frames = random_frames(model.config, 1, CPU)
+    expected = FastEngine(model, Speed(CPU)).search(frames, SCORING)
+
+    def search_with(replay):
+        monkeypatch.setattr("rgbtdet.infer.fast.Replay", replay)
+        engine = FastEngine(model, Speed(CPU))
+        engine.captures = True
+        assert same_detections(engine.search(frames, SCORING), expected)
+
+    search_with(lambda function, inputs: function)
+    with pytest.warns(rgbtdet.InputNotice, match="without a CUDA graph"):
+        search_with(lambda function, inputs: lambda *_: function(*inputs))  # It never takes new inputs.
+
+
+def test_a_callers_modes_change_nothing():
+    model = random_model(small("coxnet"))
+    frames = random_frames(model.config, 1, CPU)
+    with torch.inference_mode(), torch.autocast("cpu"):
+        found = FastEngine(model, Speed(CPU)).search(frames, SCORING)
+    assert same_detections(found, FastEngine(model, Speed(CPU)).search(frames, SCORING))
 
 
 def test_only_a_long_job_compiles_and_it_needs_no_compiler(monkeypatch):
