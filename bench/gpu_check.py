@@ -67,7 +67,7 @@ def run_step(step: str, options: argparse.Namespace) -> int:
         # Training graphs are traced, but not built: that takes a CPU many minutes, and has a test of its own.
         compiler = "aot_eager" if kind == "train" else "inductor"
         ours = replace(choose_speed(compile=True), backend="triton", compiler=compiler)
-        plan = replace(plan, ours=ours, seconds=0, best_mode="default")
+        plan = replace(plan, ours=ours, seconds=0, best_mode="default", levels=1)
     if kind == "profile":
         shutil.rmtree(out / step, ignore_errors=True)
         with plan.alone():

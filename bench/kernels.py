@@ -26,7 +26,7 @@ def kernel_rows(config: ModelConfig, batches: Sequence[int], plan: Plan) -> Iter
     plan = replace(plan, seconds=plan.seconds / 25)
     for batch in batches:
         yield from _nms_rows(batch, [rows * columns for _, rows, columns in levels], config, plan)
-        for level, shape in enumerate(levels):
+        for level, shape in enumerate(levels[: plan.levels]):
             for make in cases.CASES[level > 0 :]:
                 size, dtype = (
                     ((3, height, width), torch.float32) if make is cases.dct_pool else (shape, plan.ours.dtype)

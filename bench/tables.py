@@ -53,6 +53,13 @@ def against(run: Group, variant: str, unit: float = 1) -> str:
     return figure(theirs and theirs * unit) + (f" ({theirs / ours:.2f}x)" if theirs and ours else "")
 
 
+def absent(runs: list[Group], prefix: str, batches: Sequence[int], figures: int) -> list[list[Any]]:
+    """Rows for what no GPU has measured."""
+    known = [label(row)[1:] for row, _ in named(runs, prefix) if row["environment"]["cuda"]]
+    wanted = ([f"`{model}`", batch] for batch in batches for model in MODELS)
+    return [["a GPU", *key, *[NOT_MEASURED] * figures] for key in wanted if key not in known]
+
+
 def table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
     lines = [header, ["---"] * len(header), *rows]
     return "\n".join(f"| {' | '.join(map(str, line))} |" for line in lines) if lines[2:] else "Not measured."
@@ -113,10 +120,14 @@ def tables(runs: list[Group]) -> dict[str, str]:
     lead = ["device", "model", "batch"]
     return {
         "models": table(
-            [*lead, "eager ms", "compiled ms", "uncompiled ms", "ours ms", "ours p95", "pairs a second"], models
+            [*lead, "eager ms", "compiled ms", "uncompiled ms", "ours ms", "ours p95", "pairs a second"],
+            [*models, *absent(runs, "", (1, 16), 6)],
         ),
         "costs": table([*lead, "eager", "compiled", "uncompiled", "ours"], costs),
-        "files": table([*lead, "files", "decoding ms", "network ms", "file to file ms", "pairs a second"], files),
+        "files": table(
+            [*lead, "files", "decoding ms", "network ms", "file to file ms", "pairs a second"],
+            [*files, *absent(runs, "files/", (16,), 5)],
+        ),
         "training": table([*lead, "eager ms", "compiled ms", "ours ms", "ours MB"], training),
         "counts": table(
             ["model", "GFLOP", "launches: compiled", "ours", "ours, longest path", "MB: compiled", "ours"]

@@ -26,6 +26,7 @@ class Plan:
     variants: Sequence[Variant] = get_args(Variant)
     seconds: float = 5.0
     best_mode: str = "max-autotune"  # How `compiled` is compiled.
+    levels: int | None = None  # How many pyramid levels a kernel is timed at, if not all.
     alone: Callable[[], AbstractContextManager[Any]] = nullcontext  # Holds off other work while timing.
 
     @property
