@@ -10,9 +10,10 @@ from torch import Tensor
 from torch.fx.node import map_aggregate
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from ..data.batches import Frames
+from ..data.errors import InputError
 from ..infer.engine import Engine
-from ..infer.program import Program
+from ..infer.fast import traced
+from ..kernels import HAS_TRITON
 from ..model.config import ModelConfig
 from ..model.speed import Speed
 from .cost import cost
@@ -39,6 +40,8 @@ class WithoutKernels(TorchDispatchMode):
 
 def count_rows(name: str, config: ModelConfig) -> Iterator[Row]:
     """From frames to scored boxes, in bfloat16. Each launch counts what it reads and writes once."""
+    if not HAS_TRITON:
+        raise InputError("counting needs Triton, which is not installed")
     model, frames = random_model(config), random_frames(config, 1, CPU)
     facts = {"name": f"counts/{name}", "batch": 1, "median_ms": None, "p95_ms": None, "gflops": cost(config)["gflops"]}
     compiled = Engine(model, Speed(CPU, torch.bfloat16, "reference", compile_mode="default"))
@@ -46,8 +49,8 @@ def count_rows(name: str, config: ModelConfig) -> Iterator[Row]:
 
     engine = Engine(model, Speed(CPU, torch.bfloat16, "triton"))
     with WithoutKernels():
-        program = Program(lambda *x: engine.dense(Frames(*x))[:2], frames.tensors, for_gpu=True)
-    values = program.constants | dict(zip(program.inputs, frames, strict=True))
+        program = traced(engine, frames, for_gpu=True)
+    values = program.constants | dict(zip(program.inputs, frames.tensors, strict=True))
     total: Counter[str] = Counter()
     paths: list[int] = []
     for chain in program.chains:

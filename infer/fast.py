@@ -46,6 +46,16 @@ def giving_way(instead: str) -> Iterator[None]:
         warnings.warn(f"{instead}, since the fast path failed: {cause}", InputNotice, stacklevel=3)
 
 
+def traced(engine: Engine, frames: Frames, for_gpu: bool | None = None) -> Program:
+    """Recorded on blank frames of this shape, so that a check on these shows anything of a frame that was kept."""
+
+    def network(*tensors: Tensor) -> tuple[Tensor, Tensor]:
+        rest = iter(tensors)
+        return Engine.dense(engine, frames.map(lambda _: next(rest)))[:2]
+
+    return Program(network, frames.map(torch.zeros_like).tensors, for_gpu)
+
+
 class FastEngine(Engine):
     """The weights must not change. With `compile` None, the light steps are compiled once a job is long enough."""
 
@@ -89,7 +99,7 @@ class FastEngine(Engine):
         if key not in self.shapes:
             program = None
             with giving_way("using the slower reference path"):
-                program = self._checked(self._traced(frames), frames)
+                program = self._checked(traced(self, frames), frames)
             self.shapes[key] = Shape(program)
         shape = self.shapes[key]
         if shape.program and not shape.settled and max(shape.frames, job) >= self.compile_after:
@@ -97,14 +107,6 @@ class FastEngine(Engine):
             with giving_way("going on without compiling"):
                 shape.program, shape.searches = self._checked(shape.program.compiled(frames.tensors), frames), {}
         return shape
-
-    def _traced(self, frames: Frames) -> Program:
-        def network(*tensors: Tensor) -> tuple[Tensor, Tensor]:
-            rest = iter(tensors)
-            return Engine.dense(self, frames.map(lambda _: next(rest)))[:2]
-
-        # On other frames than it is checked on, so that nothing of a frame can pass for a constant.
-        return Program(network, frames.map(torch.zeros_like).tensors)
 
     def _checked(self, program: Program, frames: Frames) -> Program:
         expected = self.reference.dense(frames.map(lambda x: x[:1]))

@@ -11,10 +11,9 @@ from torch import nn
 import rgbtdet
 from rgbtdet.bench.cases import same_detections
 from rgbtdet.bench.inputs import random_frames, random_model
-from rgbtdet.data.batches import Frames
 from rgbtdet.infer.chains import steps
 from rgbtdet.infer.engine import SCORING, Dense, Engine
-from rgbtdet.infer.fast import REPAYING, FastEngine
+from rgbtdet.infer.fast import REPAYING, FastEngine, traced
 from rgbtdet.infer.program import Program
 from rgbtdet.infer.trace import Untraceable
 from rgbtdet.model.config import PRESETS
@@ -37,7 +36,7 @@ def with_statistics(model):
 
 def program_of(config, for_gpu, batch=2):
     engine = Engine(with_statistics(random_model(config)), Speed(CPU))
-    return engine, Program(lambda *x: engine.dense(Frames(*x))[:2], random_frames(config, batch, CPU), for_gpu)
+    return engine, traced(engine, random_frames(config, batch, CPU), for_gpu)
 
 
 def operations(program):

@@ -118,7 +118,7 @@ def test_version_1_of_the_state_keeps_its_names(options):
     train(replace(options, epochs=1), MODEL)
     header, tensors = read_tensors(options.out / STATE, "rgbtdet-resume", 1, "")
     assert set(header["progress"]) == {"step", "seconds", "start_up", "closing", "finished", "sums", "history"}
-    assert {"peaks", "scale", "failures", "model.head.scales"} <= tensors.keys()
+    assert {"peaks", "scale", "failures", "skipped", "model.head.scales"} <= tensors.keys()
     assert {f"optimiser.head.scales.{key}" for key in ("exp_avg", "exp_avg_sq", "step")} <= tensors.keys()
 
 

@@ -131,12 +131,12 @@ def test_a_step_that_is_not_finite_changes_nothing(recipe, dtype):
     hook = trainer.model.streams.thermal.fpn.register_forward_pre_hook(lambda _, x: ([f * torch.nan for f in x[0]],))
     trainer.step(*batch)
     changed = {name.rpartition(".")[2] for name, x in trainer.state().items() if not x.equal(before[name])}
-    assert changed <= {"failures", "scale", "num_batches_tracked"}
+    assert changed <= {"failures", "skipped", "scale", "num_batches_tracked"}
     assert trainer.failures == 1
     hook.remove()
     for _ in range(8):
         trainer.step(*batch)
-    assert trainer.failures == 0
+    assert (trainer.failures, trainer.skipped) == (0, 1)
     assert not trainer.model.head.scales.equal(before["model.head.scales"])
 
 

@@ -167,6 +167,7 @@ class Training:
             "seconds": progress.seconds + time.monotonic() - began - sum(x["seconds"] for x in history),
             "loss": sum(terms.values()),
             "losses": terms,
+            "skipped": self.trainer.skipped.item(),
             "split": "holdout" if self.options.holdout else "val",
             "threshold": best_threshold(per_class),
             **score(*searched, split.classes, split.layout.protocol),
@@ -174,7 +175,8 @@ class Training:
         history.append(epoch)
         progress.sums, progress.finished = {}, progress.step >= self.clock.steps
         result = f"loss {epoch['loss']:7.3f}   {epoch['split']} AP50 {fraction(epoch['AP50'])}"
-        say(f"epoch {len(history):3}   {result}   {epoch['seconds']:.0f} s")
+        skipped = f"   {epoch['skipped']} steps so far were not finite" * bool(epoch["skipped"])
+        say(f"epoch {len(history):3}   {result}   {epoch['seconds']:.0f} s{skipped}")
 
         def publish() -> None:
             if run.best_of(history) is epoch:

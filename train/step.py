@@ -63,6 +63,7 @@ class Trainer:
         self.peaks = torch.tensor([x["lr"] for x in self.recipe.optimiser.param_groups], dtype=torch.float64)
         self.scale = torch.tensor(1024.0 if speed.dtype == torch.float16 else 1.0, device=speed.device)
         self.failures = torch.tensor(0, device=speed.device)  # Steps in a row that were not finite.
+        self.skipped = torch.tensor(0, device=speed.device)  # All such steps.
 
     def step(self, frames: Frames, targets: Targets) -> dict[str, Tensor]:
         """Learn from a batch on the device. Returns the terms of its loss, without waiting for them."""
@@ -101,6 +102,7 @@ class Trainer:
             self.scale *= torch.where(finite, 2 ** (1 / 2000), 0.5)
             finite = finite | (loss.isfinite() & (self.scale >= 1))
         self.failures.copy_((self.failures + 1) * ~finite)
+        self.skipped += ~finite
         self.steps_taken += 1
         if self.average:
             weight = 1 / (1 + self.average * (self.steps_taken - 1))
@@ -109,7 +111,7 @@ class Trainer:
     def state(self) -> dict[str, Tensor]:
         """All that later steps depend on, as the live tensors: to restore it, copy into them."""
         optimiser = self.recipe.optimiser
-        state = {"peaks": self.peaks, "scale": self.scale, "failures": self.failures}
+        state = {"peaks": self.peaks, "scale": self.scale, "failures": self.failures, "skipped": self.skipped}
         state |= self.model.state_dict(prefix="model.")
         if self.average:
             state |= self.averaged.state_dict(prefix="averaged.")
