@@ -21,7 +21,7 @@ test: $(INSTALLED)
 	$(BIN)/pytest -n 2 -m 'not slow'
 
 test-slow: $(INSTALLED)
-	$(BIN)/pytest -n 2 -m slow --durations 10
+	$(BIN)/pytest -n 2 --dist worksteal -m slow --durations 10
 
 # mypy sees the folders as they are installed: as subpackages of rgbtdet.
 lint: $(INSTALLED)

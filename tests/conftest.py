@@ -12,6 +12,11 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 
 
+def pytest_collection_modifyitems(items):
+    """The longest test goes first, so that neither worker is left to finish alone."""
+    items.sort(key=lambda item: item.name != "test_gpu_check_runs_at_toy_size")
+
+
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
