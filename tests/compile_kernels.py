@@ -41,8 +41,10 @@ def model_cases(dtype):
         yield cases.window_attention((1, 256, 64, 80), dtype, cpu, window)
     # The last shape's sizes of 1 become constants, which is a different compilation.
     for shape in [(1, 256, 64, 80), (1, 128, 32, 40), (1, 64, 8, 10), (1, 32, 1, 1)]:
-        for case in (cases.window_attention, cases.haar_split, cases.haar_merge, cases.group_norm_relu):
+        for case in (cases.window_attention, cases.haar_split, cases.haar_merge):
             yield case(shape, dtype, cpu)
+    for shape in [(1, 256, 64, 80), (1, 128, 1, 1)]:
+        yield cases.group_norm_relu(shape, dtype, cpu)
 
 
 def resources(binary, constants):
