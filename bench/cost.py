@@ -15,15 +15,17 @@ from ..model.clfm import CLFM
 from ..model.config import ModelConfig
 from ..model.detector import Detector
 from ..model.dsr import DSR
+from ..model.gsa import GSA
 from ..model.head import Head
 from ..model.layers import Concatenate
 from ..model.pgf import PGF
 from ..model.qpe import QPE
 from ..model.sde import SDE
 from ..model.streams import FPN, Backbone
+from ..model.trust import Trust
 from .inputs import random_frames
 
-PARTS = (Backbone, FPN, SDE, CLFM, QPE, CCM, AAM, PGF, Concatenate, DSR, Head)
+PARTS = (Backbone, FPN, SDE, CLFM, QPE, CCM, GSA, AAM, PGF, Trust, Concatenate, DSR, Head)
 
 
 def parts(module: nn.Module) -> Iterator[tuple[str, nn.Module]]:

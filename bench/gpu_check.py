@@ -21,7 +21,7 @@ from ..infer.terminal import say, show_table
 from ..model.config import PRESETS, miniature
 from .workers import SKIPPED, alone, crew, supervise
 
-MODELS = ("hybrid", "qa2fdet", "coxnet")
+MODELS = ("hybrid", "qa2fdet", "coxnet", "hybrid-lite")
 VARIANTS = ("eager", "compiled", "ours", "uncompiled")
 # In order of worth, for when time runs out.
 STEPS = (
@@ -57,11 +57,13 @@ def run_step(step: str, options: argparse.Namespace) -> int:
         report = doctor()
         write_json(out / "doctor.json", report)
         return not all(row["ok"] for row in report["kernels"])
-    name = details[0] if details[0] in PRESETS else MODELS[0]
+    name = "-".join(part for part in details if not part.isdigit()) or MODELS[0]
     config, plan = (
         PRESETS[name],
-        Plan(choose_speed(), options.variants, seconds=1, alone=partial(alone, options.worker)),
+        Plan(choose_speed(), options.variants, seconds=0.5, alone=partial(alone, options.worker)),
     )
+    if kind == "kernels":
+        config = PRESETS["coxnet"]  # The papers' widths and levels.
     if toy:
         config = replace(miniature(config), size=(64, 64))
         # Training graphs are traced, but not built: that takes a CPU many minutes, and has a test of its own.
@@ -76,7 +78,7 @@ def run_step(step: str, options: argparse.Namespace) -> int:
     assert kind in ("kernels", "model", "train")
     record = benchmark(kind, name, config, [1 if toy else int(details[-1])], plan)  # type: ignore[arg-type]
     for row in record["rows"] if toy else ():
-        row.update({key: None for key in ("median_ms", "p95_ms", "fps", "first_result_s") if key in row})
+        row |= dict.fromkeys(row.keys() & {"median_ms", "p95_ms", "fps", "first_result_s", "waiting_share"})
     with plan.alone():
         say(f"Recorded in {keep(record, options.records)}")
     return 0

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -48,6 +49,7 @@ def profile(config: ModelConfig, speed: Speed, batch: int, out: Path, training: 
     model = random_model(config)
     if not speed.compile_mode:
         name_ranges(model)
+        speed = replace(speed, replay=False)
     call = _step(model, speed, batch) if training else _search(model, speed, batch)
     for _ in range(WARM_UP):
         call()

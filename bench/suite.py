@@ -25,6 +25,7 @@ COLUMNS = {
     "gflops": ("GFLOP", "{:.1f}"),
     "peak_mb": ("peak MB", "{:.0f}"),
     "first_result_s": ("first s", "{:.1f}"),
+    "waiting_share": ("waiting", "{:.1%}"),
     "bandwidth_share": ("of copy", "{:.0%}"),
 }
 
@@ -38,7 +39,7 @@ def benchmark(kind: Kind, name: str, config: ModelConfig, batches: Sequence[int]
     batches = batches or GPU_BATCHES[kind][: None if plan.device.type == "cuda" else 1]
     if min(batches) < 1 or not plan.variants:
         raise InputError("--batch takes sizes of 1 or more, and --variants at least one name")
-    if kind != "model":
+    if kind == "kernels":
         plan = replace(plan, variants=[variant for variant in plan.variants if variant != "uncompiled"])
     where = environment(plan.device)
     say(

@@ -37,8 +37,8 @@ class Plan:
         if variant == "eager":
             return Speed(self.device, backend="reference", channels_last=False)
         if variant == "compiled":
-            return replace(self.ours, backend="reference", compile_mode=self.best_mode)
-        return self.ours
+            return replace(self.ours, backend="reference", compile_mode=self.best_mode, replay=False)
+        return replace(self.ours, compile_mode=None) if variant == "uncompiled" else self.ours
 
 
 class Disagreement(RuntimeError):

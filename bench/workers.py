@@ -11,7 +11,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 SKIPPED = 77
-DRAIN = 0.3  # Seconds for a GPU to finish what the stopped processes had queued.
+DRAIN = 0.2  # Seconds for a GPU to finish what the stopped processes had queued.
 
 
 @contextmanager

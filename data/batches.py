@@ -38,6 +38,7 @@ class Targets(NamedTuple):
     classes: Tensor  # (B, G)
     counted: Tensor  # (B, G)
     ignored: Tensor  # (B, G)
+    shift: Tensor  # (B, 2): the x and y by which augmentation moved the visible view.
 
 
 def to_device[T: (Frames, Targets)](batch: T, device: torch.device) -> T:
@@ -80,7 +81,7 @@ def stack_targets(labels: Sequence[Labels], slots: int) -> Targets:
         count = len(frame.boxes)
         boxes[i, :count], classes[i, :count] = frame.boxes, frame.classes
         counted[i, :count], ignored[i, :count] = ~frame.ignored, frame.ignored
-    return Targets(*map(torch.from_numpy, (boxes, classes, counted, ignored)))
+    return Targets(*map(torch.from_numpy, (boxes, classes, counted, ignored)), torch.zeros(len(labels), 2))
 
 
 def prefetch[T, R](load: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:

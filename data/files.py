@@ -2,7 +2,8 @@
 
 import json
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -48,3 +49,17 @@ def refuse_to_overwrite(folder: Path, names: Iterable[str]) -> None:
         raise InputError(f"{folder} is a file: name a folder with --out")
     if found := [name for name in names if (folder / name).exists()]:
         raise InputError(f"{folder} holds an earlier run ({', '.join(found)}): name a new folder with --out")
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Make `folder`, and keep other runs out of it."""
+    from filelock import FileLock, Timeout  # Slow to import, for --help.
+
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        lock = FileLock(folder / ".lock").acquire(blocking=False)
+    except Timeout as error:
+        raise InputError(f"another run is writing to {folder}: stop it, or name a new --out") from error
+    with lock:
+        yield

@@ -23,11 +23,15 @@ class Pair(NamedTuple):
     thermal: Image.Image | None
 
     @property
-    def size(self) -> tuple[int, int]:
-        """The width and height that boxes refer to: the thermal view's, where there is one."""
+    def main(self) -> Image.Image:
+        """The view that boxes refer to: the thermal one, where there is one."""
         image = self.thermal or self.visible
         assert image is not None
-        return image.size
+        return image
+
+    @property
+    def size(self) -> tuple[int, int]:
+        return self.main.size
 
 
 def read_pair(visible: Source | None, thermal: Source | None) -> Pair:

@@ -4,7 +4,9 @@ People are 5 to 20 px long. Decoys have a person's outline and warmth, and only 
 be rocks. Litter has a person's colours, and only the thermal view shows it to be cold.
 """
 
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import chain, islice
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +20,7 @@ CLOTHES = np.array([(215, 40, 40), (40, 80, 220), (240, 200, 40), (245, 130, 30)
 SKIN = np.array([(235, 190, 160), (190, 135, 95), (110, 70, 50)])
 ROOFS = np.array([(150, 85, 65), (110, 115, 125), (175, 170, 160)])
 GRASS, SOIL, ROCK = np.array([(70, 105, 55), (135, 120, 85), (125, 120, 112)])
+DRIFT = 2
 
 
 @dataclass(frozen=True)
@@ -122,11 +125,28 @@ def generate(seed: int | tuple[int, ...], size: tuple[int, int] = (640, 512), ma
     return Scene(pair, people, decoys, (dx, dy), night)
 
 
-def write_scenes(root: Path, split: str, count: int, size: tuple[int, int], seed: int = 0) -> None:
-    """A split in RGBTDronePerson's layout. Splits of different names share no scene."""
+def flight(seed: tuple[int, ...], size: tuple[int, int], frames: int) -> Iterator[Scene]:
+    """The frames of a camera that drifts over one scene, by up to `DRIFT` pixels a frame along each axis."""
+    reach = DRIFT * (frames - 1)
+    scene = generate(seed, (size[0] + reach, size[1] + reach))
+    ends = np.random.default_rng(seed).permutation([0, reach]), np.random.default_rng(seed).integers(reach + 1, size=2)
+    for corner in np.linspace(*np.transpose(ends), frames).round().astype(int):
+        views = (image and image.crop((*corner.tolist(), *(corner + size).tolist())) for image in scene.pair)
+        people, decoys = (_within(boxes - np.tile(corner, 2), size) for boxes in (scene.people, scene.decoys))
+        yield replace(scene, pair=Pair(*views), people=people, decoys=decoys)
+
+
+def _within(boxes: np.ndarray, size: tuple[int, int]) -> np.ndarray:
+    clipped = boxes.clip(0, np.tile(size, 2))
+    return clipped[(clipped[:, 2:] - clipped[:, :2]).prod(1) >= (boxes[:, 2:] - boxes[:, :2]).prod(1) / 2]
+
+
+def write_scenes(root: Path, split: str, count: int, size: tuple[int, int], seed: int = 0, sequence: int = 1) -> None:
+    """A split in RGBTDronePerson's layout, in flights of `sequence` frames. No two splits share a scene."""
     images, annotations = [], list[dict[str, object]]()
-    for number in range(count):
-        scene, name = generate((seed, number, *split.encode()), size), f"{number:05}.jpg"
+    flights = (flight((seed, number, *split.encode()), size, sequence) for number in range(count))
+    for number, scene in enumerate(islice(chain.from_iterable(flights), count)):
+        name = f"{number:05}.jpg"
         for view, image in scene.pair._asdict().items():
             (root / split / view).mkdir(parents=True, exist_ok=True)
             image.save(root / split / view / name, quality=95, subsampling=0)

@@ -2,11 +2,11 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from ..data.batches import prefetch
 from ..data.labels import Labels
-from ..data.layouts import Frame, Split, report_repairs
+from ..data.layouts import Example, Split, report_repairs
 from ..infer.engine import SCORING
 from ..infer.predictor import Predictor
 from ..infer.terminal import tracked
@@ -14,6 +14,10 @@ from ..infer.transfer import Prepared
 from .matching import Found, to_xywh
 from .protocols import ProtocolName
 from .scoring import score
+
+
+class Loadable(Protocol):
+    def load(self) -> Example: ...
 
 
 class Searched(NamedTuple):
@@ -31,8 +35,8 @@ def evaluate(predictor: Predictor, split: Split, protocol: ProtocolName | None =
     return score(*searched, split.classes, protocol or split.layout.protocol)
 
 
-def search(predictor: Predictor, frames: Sequence[Frame]) -> tuple[Searched, Counter[str]]:
-    def load(frame: Frame) -> tuple[tuple[Labels, Counter[str]], Prepared]:
+def search(predictor: Predictor, frames: Sequence[Loadable]) -> tuple[Searched, Counter[str]]:
+    def load(frame: Loadable) -> tuple[tuple[Labels, Counter[str]], Prepared]:
         pair, labels, repairs = frame.load()
         return (labels, repairs), predictor.prepare(pair)
 

@@ -39,14 +39,18 @@ def dct_pool(image: Tensor, gamma: Tensor, stride: int, sharpness: float = 1.0) 
     return pooled
 
 
+def basis_and_radius(like: Tensor) -> tuple[Tensor, Tensor]:
+    """The orthonormal DCT-II matrix, and each coefficient's frequency from 0 to 1 (Eq. 1)."""
+    u = torch.arange(BLOCK, dtype=like.dtype, device=like.device)
+    basis = F.normalize(torch.cos(math.pi / BLOCK * u[:, None] * (u + 0.5)), dim=1)
+    return basis, (u[:, None] ** 2 + u**2).sqrt() / math.hypot(7, 7)
+
+
 def dct_pool_reference(image: Tensor, gamma: Tensor, stride: int, sharpness: float = 1.0) -> Tensor:
     height, width = image.shape[-2:]
     x = F.pad(widen(image), (0, -width % BLOCK, 0, -height % BLOCK))
     with torch.autocast("cpu" if image.is_meta else image.device.type, enabled=False):
-        u = torch.arange(BLOCK, dtype=x.dtype, device=x.device)
-        basis = torch.cos(math.pi / BLOCK * u[:, None] * (u + 0.5))
-        basis = F.normalize(basis, dim=1)
-        rho = torch.hypot(u[:, None], u) / math.hypot(7, 7)  # Eq. 1
+        basis, rho = basis_and_radius(x)
         mask = torch.sigmoid(sharpness * (rho - gamma))  # Eq. 2
         blocks = rearrange(x, "b c (h i) (w j) -> b c h w i j", i=BLOCK, j=BLOCK)
         blocks = basis.T @ (mask * (basis @ blocks @ basis.T)) @ basis  # Eq. 3

@@ -1,17 +1,18 @@
 """Which cells learn which box (COXNet Eq. 8, on top of ATSS), for a padded batch at once."""
 
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..data.batches import Targets
-from .boxes import SIMILARITIES, centres, contains, iou
-from .config import Similarity
+from .boxes import SIMILARITIES, around, centres, contains, iou, siwd
+from .config import Rule
 from .grid import Grid
 from .head import Predictions
 
 CANDIDATES = 9  # Per level.
+RANKS = 6  # The cells that a box takes under the `ranked` rule.
 
 
 class Assignment(NamedTuple):
@@ -27,7 +28,7 @@ def assign(
     predictions: Predictions,
     grid: Grid,
     targets: Targets,
-    rule: Literal["atss", Similarity],
+    rule: Rule,
     warming_up: Tensor | None = None,
 ) -> Assignment:
     """`atss` is the stock rule, which judges the anchors alone by IoU.
@@ -39,15 +40,19 @@ def assign(
     candidates = grid.nearest(centres(targets.boxes), CANDIDATES)  # (B, G, K)
     truth, anchors = targets.boxes[:, :, None], grid.anchors[candidates]
     quality, inside = iou(anchors, truth), contains(truth, grid.centres[candidates])
-    if rule != "atss":
-        predicted = predictions.boxes.detach()[image[..., None], candidates]
-        probability = predictions.logits.detach()[image[..., None], candidates, targets.classes[..., None]].sigmoid()
-        similarity = SIMILARITIES[rule](anchors, truth).maximum(SIMILARITIES[rule](predicted, truth))  # Eq. 8
-        stock = inside.new_zeros(()) if warming_up is None else warming_up
-        quality = torch.where(stock, quality, probability**0.2 * similarity**0.8)
-        inside = inside | (contains(truth, centres(predicted)) & ~stock)
-    good = quality >= quality.mean(-1, keepdim=True) + quality.std(-1, keepdim=True)
-    claims = torch.where(good & inside & targets.counted[..., None], quality, -1.0).flatten(1)
+    predicted = predictions.boxes.detach()[image[..., None], candidates]
+    probability = predictions.logits.detach()[image[..., None], candidates, targets.classes[..., None]].sigmoid()
+    if rule == "ranked":
+        fields = around(grid.centres, 3 * grid.strides)[candidates]
+        quality, good = _ranked(probability**0.2 * (siwd(fields, truth) * siwd(predicted, truth)).sqrt())
+    else:
+        if rule != "atss":
+            similarity = SIMILARITIES[rule](anchors, truth).maximum(SIMILARITIES[rule](predicted, truth))  # Eq. 8
+            stock = inside.new_zeros(()) if warming_up is None else warming_up
+            quality = torch.where(stock, quality, probability**0.2 * similarity**0.8)
+            inside = inside | (contains(truth, centres(predicted)) & ~stock)
+        good = inside & (quality >= quality.mean(-1, keepdim=True) + quality.std(-1, keepdim=True))
+    claims = torch.where(good & targets.counted[..., None], quality, -1.0).flatten(1)
 
     # A cell claimed twice goes to the higher quality, and then to the later box.
     claimed = candidates.flatten(1)
@@ -58,3 +63,9 @@ def assign(
     positive, owner = owner >= 0, owner.clamp_min(0)
     active = positive | ~grid.covered(targets.boxes, targets.ignored)
     return Assignment(positive, active, targets.boxes[image, owner], targets.classes[image, owner])
+
+
+def _ranked(quality: Tensor) -> tuple[Tensor, Tensor]:
+    """Ours: a box claims its best cells, inside it or not. Its first choice beats any other box's second."""
+    rank = (quality[..., None, :] > quality[..., None]).sum(-1)
+    return quality + (rank == 0), rank < RANKS

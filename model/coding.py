@@ -1,14 +1,13 @@
-"""How a cell's outputs stand for a box. Both codings start with boxes two strides wide."""
+"""How a cell's outputs stand for a box. All codings start with boxes two strides wide."""
 
 import math
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from .boxes import around
 from .grid import ANCHOR_SIDE, Grid
-
-BINS = 17
 
 
 class Deltas:
@@ -26,19 +25,33 @@ class Deltas:
         return around(grid.centres + 0.1 * regression[..., :2] * side, side * growth)
 
 
+@dataclass(frozen=True)
 class Distributions:
-    """GFL: for each side, a distribution over its distance from the cell's centre, 0 to 16 strides."""
+    """GFL: for each side, a distribution over its distance from the cell's centre, in strides.
 
-    width = 4 * BINS
+    With bins below 0, a cell can describe a box that does not cover its centre.
+    """
+
+    first: int = 0
+    count: int = 17
+
+    @property
+    def width(self) -> int:
+        return 4 * self.count
+
+    def bins(self, like: Tensor) -> Tensor:
+        return torch.arange(self.first, self.first + self.count, dtype=like.dtype, device=like.device)
 
     def initial_bias(self) -> Tensor:
-        # Each bin is half as likely as the one before, which makes the mean 1.
-        return (-math.log(2) * torch.arange(BINS)).repeat(4)
+        # Each bin is half as likely as the one before, or as its neighbour towards 1: either makes the mean about 1.
+        distances = torch.arange(self.first, self.first + self.count) - int(self.first < 0)
+        return (-math.log(2) * distances.abs()).repeat(4)
 
     def decode(self, regression: Tensor, grid: Grid) -> Tensor:
-        bins = torch.arange(BINS, dtype=regression.dtype, device=regression.device)
-        reach = (regression.unflatten(-1, (4, BINS)).softmax(-1) * bins).sum(-1) * grid.strides
-        return torch.cat([grid.centres - reach[..., :2], grid.centres + reach[..., 2:]], -1)
+        chance = regression.unflatten(-1, (4, self.count)).softmax(-1)
+        before, after = ((chance * self.bins(regression)).sum(-1) * grid.strides).chunk(2, -1)
+        return torch.cat([grid.centres - before, grid.centres + after], -1)
 
 
 type BoxCoding = Deltas | Distributions
+CODINGS: dict[str, BoxCoding] = {"delta": Deltas(), "gfl": Distributions(), "signed": Distributions(-2, 12)}

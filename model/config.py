@@ -8,6 +8,7 @@ from ..data.errors import InputError
 
 Modality = Literal["both", "thermal", "visible"]
 Similarity = Literal["iou", "giou", "siwd", "geoshape"]
+Rule = Literal["atss", "ranked", Similarity]
 Precision = Literal["auto", "fp32", "fp16", "bf16"]
 MIN_SIDE, MAX_SIDE = 64, 4096
 
@@ -40,9 +41,14 @@ class ModelConfig:
     reach: float = 1.0
     dsr: bool = False
 
-    head: Literal["gfl", "delta"] = "gfl"
+    # Ours.
+    gsa: int = 0  # How far the visible view may be moved as a whole, in pixels.
+    trust: bool = False  # In place of PGF or concatenation. A model of one view then has no fusion at all.
+
+    head: Literal["gfl", "delta", "signed"] = "gfl"
+    tower: Literal["two", "one"] = "two"
     tower_depth: int = 4
-    assignment: Literal["atss", Similarity] = "atss"
+    assignment: Rule = "atss"
     centerness: bool = True
     kl_weight: float = 0.0
     nms_iou: float = 0.3
@@ -63,6 +69,9 @@ class ModelConfig:
             f"strides must be 3 to 6 values that double from 4 or 8, not {self.strides}": (
                 len(self.strides) in range(3, 7) and self.strides[0] in (4, 8) and doubling
             ),
+            "gsa must be a multiple of 8 from 0 to 128": self.gsa in range(0, 129, 8),
+            "gsa needs the visible view at stride 8": not self.gsa or self.visible_strides[0] <= 8,
+            "trust takes the place of pgf: choose one": not self.trust or self.pgf == "none",
             "ccm_window must be 1 to 32": self.ccm_window in range(1, 33),
             "tower_depth must be 0 to 16": self.tower_depth in range(17),
             "nms_iou must be between 0 and 1": 0 < self.nms_iou <= 1,
@@ -77,8 +86,12 @@ class ModelConfig:
         return ("visible", "thermal") if self.modality == "both" else (self.modality,)
 
     @property
+    def fuses(self) -> bool:
+        return self.modality == "both" or not self.trust
+
+    @property
     def visible_strides(self) -> tuple[int, ...]:
-        cross_layer = self.clfm != "none" and self.clfm_source != "same"
+        cross_layer = self.fuses and self.clfm != "none" and self.clfm_source != "same"
         return tuple(2 * stride for stride in self.strides) if cross_layer else self.strides
 
 
@@ -94,7 +107,22 @@ QA2FDET = ModelConfig(
     centerness=False,
 )
 COXNET = ModelConfig(clfm="wavelet", aam="offsets", dsr=True, assignment="geoshape", kl_weight=0.1)
-HYBRID = replace(COXNET, sde=True, ccm=True, qpe=True, pgf="both")
+HYBRID = ModelConfig(
+    channels=128,
+    strides=(4, 8, 16, 32),
+    sde=True,
+    sde_refine=False,
+    gsa=32,
+    clfm="wavelet",
+    ccm=True,
+    trust=True,
+    head="signed",
+    tower="one",
+    tower_depth=2,
+    assignment="ranked",
+    centerness=False,
+    nms_iou=0.5,
+)
 
 PRESETS = {
     "baseline": BASELINE,
@@ -102,6 +130,7 @@ PRESETS = {
     "coxnet": COXNET,
     "coxnet-p2": replace(COXNET, strides=(4, 8, 16, 32, 64)),
     "hybrid": HYBRID,
+    "hybrid-lite": replace(HYBRID, backbone="mobilenetv4_conv_small", channels=48),
 }
 
 
@@ -114,4 +143,5 @@ def preset(name: str, **changes: Any) -> ModelConfig:
 
 def miniature(config: ModelConfig) -> ModelConfig:
     """The same stages at a size for tests and rehearsals."""
-    return replace(config, backbone="test_resnet", channels=16, size=(96, 64), strides=(8, 16, 32), tower_depth=1)
+    strides = config.strides[:3] if config.gsa else (8, 16, 32)
+    return replace(config, backbone="test_resnet", channels=16, size=(96, 64), strides=strides, tower_depth=1)

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from ..kernels import group_norm_relu
-from .coding import BoxCoding, Deltas, Distributions
+from .coding import CODINGS, BoxCoding
 from .config import ModelConfig
 from .grid import Grid, flatten
-from .layers import conv, initialised
+from .layers import BatchNorm, conv, initialised
 
 CLASS_PRIOR = 0.01
 
@@ -40,9 +40,9 @@ def collect(levels: Sequence[Maps], coding: BoxCoding, grid: Grid) -> Prediction
     return Predictions(logits, regression, coding.decode(regression, grid), flatten(quality) if quality else None)
 
 
-def output_layers(channels: int, classes: int, coding: BoxCoding) -> tuple[nn.Conv2d, nn.Conv2d]:
-    classify = initialised(conv(channels, classes, 3), std=0.01, bias=math.log(CLASS_PRIOR / (1 - CLASS_PRIOR)))
-    return classify, initialised(conv(channels, coding.width, 3), std=0.01, bias=coding.initial_bias())
+def output_layers(channels: int, classes: int, coding: BoxCoding, size: int = 3) -> tuple[nn.Conv2d, nn.Conv2d]:
+    classify = initialised(conv(channels, classes, size), std=0.01, bias=math.log(CLASS_PRIOR / (1 - CLASS_PRIOR)))
+    return classify, initialised(conv(channels, coding.width, size), std=0.01, bias=coding.initial_bias())
 
 
 class GroupNormReLU(nn.GroupNorm):
@@ -61,19 +61,35 @@ def tower(channels: int, depth: int) -> nn.Sequential:
     return layers
 
 
+class SharedTower(nn.Module):
+    """Ours: one tower for classes and boxes. Each level has batch norms of its own, which inference folds away."""
+
+    def __init__(self, channels: int, depth: int, levels: int) -> None:
+        super().__init__()
+        self.convs = nn.ModuleList(conv(channels, channels, 3, bias=False) for _ in range(depth))
+        self.norms = nn.ModuleList(BatchNorm(channels) for _ in range(depth * levels))
+
+    def forward(self, f: Tensor, level: int) -> Tensor:
+        for index, layer in enumerate(self.convs, level * len(self.convs)):
+            f = self.norms[index](layer(f)).relu()
+        return f
+
+
 class Head(nn.Module):
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
-        self.coding: BoxCoding = Distributions() if config.head == "gfl" else Deltas()
-        self.class_tower = tower(config.channels, config.tower_depth)
-        self.box_tower = tower(config.channels, config.tower_depth)
-        self.classify, self.regress = output_layers(config.channels, len(config.classes), self.coding)
-        self.centerness = initialised(conv(config.channels, 1, 3), std=0.01) if config.centerness else None
-        self.scales = nn.Parameter(torch.ones(len(config.strides)))
+        c, depth, levels, two = config.channels, config.tower_depth, len(config.strides), config.tower == "two"
+        self.coding = CODINGS[config.head]
+        self.shared = None if two else SharedTower(c, depth, levels)
+        self.class_tower, self.box_tower = tower(c, depth * two), tower(c, depth * two)
+        self.classify, self.regress = output_layers(c, len(config.classes), self.coding, 3 if two else 1)
+        self.centerness = initialised(conv(c, 1, 3), std=0.01) if config.centerness else None
+        self.scales = nn.Parameter(torch.ones(levels))
 
     def forward(self, levels: Sequence[Tensor]) -> list[Maps]:
         outputs = []
-        for f, scale in zip(levels, self.scales.unbind(), strict=True):
+        for level, (f, scale) in enumerate(zip(levels, self.scales.unbind(), strict=True)):
+            f = f if self.shared is None else self.shared(f, level)
             for_boxes = self.box_tower(f)
             centerness = self.centerness(for_boxes) if self.centerness is not None and self.training else None
             outputs.append(

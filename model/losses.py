@@ -8,10 +8,11 @@ from torch import Tensor
 from ..data.batches import Targets
 from .assign import Assignment, assign
 from .boxes import around, centres, giou, iou, margins, sides
-from .coding import BINS
+from .coding import CODINGS, Distributions
 from .config import ModelConfig
 from .detector import Output
 from .grid import Grid, flatten
+from .gsa import STRIDE, Shift
 from .head import Predictions
 
 
@@ -25,11 +26,23 @@ def quality_focal(logits: Tensor, target: Tensor) -> Tensor:
     return (logits.sigmoid() - target).square() * F.binary_cross_entropy_with_logits(logits, target, reduction="none")
 
 
-def distribution_focal(logits: Tensor, distance: Tensor) -> Tensor:
+def _nearness(value: Tensor, bins: Tensor) -> Tensor:
+    """Weights on the two bins around each value, whose mean is that value."""
+    return (1 - (value[..., None] - bins).abs()).clamp_min(0)
+
+
+def distribution_focal(logits: Tensor, distance: Tensor, coding: Distributions) -> Tensor:
     """GFL's DFL: cross-entropy with the two bins around `distance`, each weighted by its nearness."""
-    bins = torch.arange(BINS, dtype=logits.dtype, device=logits.device)
-    target = (1 - (distance.clamp(0, BINS - 1.1)[..., None] - bins).abs()).clamp_min(0)
+    target = _nearness(distance.clamp(coding.first, coding.first + coding.count - 1.1), coding.bins(logits))
     return -(target * logits.log_softmax(-1)).sum(-1)
+
+
+def shift_loss(shift: Shift, known: Tensor) -> Tensor:
+    """The same in two dimensions, for the `known` (B, 2) pixels by which augmentation moved the visible view."""
+    radius = shift.logits.shape[-1] // 2
+    bins = torch.arange(-radius, radius + 1, device=known.device)
+    x, y = _nearness((known / STRIDE).clamp(-radius, radius), bins).unbind(1)
+    return -((y[:, :, None] * x[:, None]).flatten(1) * shift.logits.flatten(1).log_softmax(1)).sum(1).mean()
 
 
 def centerness_target(points: Tensor, boxes: Tensor) -> Tensor:
@@ -64,7 +77,7 @@ def _one_hot(predictions: Predictions, match: Assignment) -> Tensor:
     return ((match.classes[..., None] == classes) & match.positive[..., None]).float()
 
 
-def _achieved_iou(predictions: Predictions, match: Assignment) -> Tensor:
+def achieved_iou(predictions: Predictions, match: Assignment) -> Tensor:
     return (iou(predictions.boxes.detach(), match.boxes) * match.positive)[..., None]
 
 
@@ -75,13 +88,15 @@ def focal_and_giou(predictions: Predictions, match: Assignment) -> dict[str, Ten
     return {"class": _per_positive(classification, match), "box": _per_positive(regression, match)}
 
 
-def generalised_focal(predictions: Predictions, match: Assignment, grid: Grid) -> dict[str, Tensor]:
+def generalised_focal(
+    predictions: Predictions, match: Assignment, grid: Grid, coding: Distributions
+) -> dict[str, Tensor]:
     """COXNet Eq. 11's L_cls and L_reg."""
-    target = _one_hot(predictions, match) * _achieved_iou(predictions, match)
+    target = _one_hot(predictions, match) * achieved_iou(predictions, match)
     weight = predictions.logits.detach().amax(-1).sigmoid() * match.positive
     weight = weight / _pooled(weight.sum(), 1e-6)
     distances = margins(grid.centres, match.boxes) / grid.strides
-    spread = distribution_focal(predictions.regression.unflatten(-1, (4, BINS)), distances).mean(-1)
+    spread = distribution_focal(predictions.regression.unflatten(-1, (4, -1)), distances, coding).mean(-1)
     return {
         "class": _per_positive(quality_focal(predictions.logits, target) * match.active[..., None], match),
         "box": 2 * (weight * (1 - giou(predictions.boxes, match.boxes))).sum(),
@@ -92,7 +107,7 @@ def generalised_focal(predictions: Predictions, match: Assignment, grid: Grid) -
 def prior_losses(prior: Predictions, match: Assignment, grid: Grid) -> dict[str, Tensor]:
     """One view's part of QA²FDet Eq. 25-28. The squared error is a mean per level, summed over levels."""
     assert prior.quality is not None
-    error = (prior.quality - _achieved_iou(prior, match)).square() * match.active[..., None]
+    error = (prior.quality - achieved_iou(prior, match)).square() * match.active[..., None]
     quality = torch.stack([level.mean() for level in error.split(grid.counts, 1)]).sum()
     return {**focal_and_giou(prior, match), "quality": quality}
 
@@ -101,9 +116,10 @@ def losses(
     output: Output, targets: Targets, config: ModelConfig, warming_up: Tensor | None = None
 ) -> dict[str, Tensor]:
     """The weighted terms, whose sum is the loss (QA²FDet Eq. 23, COXNet Eq. 11)."""
-    head, grid = output.head, output.grid
+    head, grid, coding = output.head, output.grid, CODINGS[config.head]
     match = assign(head, grid, targets, config.assignment, warming_up)
-    terms = generalised_focal(head, match, grid) if config.head == "gfl" else focal_and_giou(head, match)
+    binned = isinstance(coding, Distributions)
+    terms = generalised_focal(head, match, grid, coding) if binned else focal_and_giou(head, match)
     if head.quality is not None:
         target = centerness_target(grid.centres, match.boxes)
         error = F.binary_cross_entropy_with_logits(head.quality[..., 0], target, reduction="none")
@@ -114,4 +130,6 @@ def losses(
             terms[f"qpe_{name}"] = terms.get(f"qpe_{name}", 0) + term
     if config.kl_weight and output.thermal is not None:
         terms["kl"] = config.kl_weight * consistency(output.fused, output.thermal, grid, targets)
+    if output.shift is not None:
+        terms["shift"] = 0.2 * shift_loss(output.shift, targets.shift)
     return terms

@@ -23,6 +23,7 @@ class Speed:
     channels_last: bool = True
     compile_mode: str | None = None  # A mode of torch.compile, or None to run eagerly.
     compiler: str = "inductor"
+    replay: bool = False  # Whether a training step is recorded, optimiser and all, as one CUDA graph.
 
 
 def choose_speed(device: str = "auto", precision: Precision = "auto", compile: bool | None = None) -> Speed:
@@ -38,8 +39,7 @@ def choose_speed(device: str = "auto", precision: Precision = "auto", compile: b
         raise InputError(f"there is no precision '{precision}': choose from auto, {', '.join(DTYPES)}")
     if compile is None:
         compile = on_gpu and kernels.HAS_TRITON
-    mode = "reduce-overhead" if on_gpu else "default"
-    return Speed(place, DTYPES[precision], compile_mode=mode if compile else None)
+    return Speed(place, DTYPES[precision], compile_mode="default" if compile else None, replay=on_gpu)
 
 
 def choose_device(name: str = "auto") -> torch.device:

@@ -25,6 +25,7 @@ COMMANDS: dict[str, Any] = {
     "doctor": commands.Doctor,
     "bench": commands.Bench,
     "profile": commands.Profile,
+    "study": commands.Study,
 }
 
 

@@ -11,7 +11,7 @@ import rgbtdet
 from rgbtdet.data.errors import InputError
 from rgbtdet.data.files import write_json
 from rgbtdet.model.config import Modality, ModelConfig, Precision, preset
-from rgbtdet.train.options import TrainOptions
+from rgbtdet.train.options import RecipeName, TrainOptions
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -236,6 +236,47 @@ class Profile(Reporting, OfPreset, OnDevice):
 
         speed = choose_speed(self.device, self.precision, self.compile)
         return profile(self.config, speed, self.batch, self.out, self.train)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Study(Reporting, OnDevice):
+    """Train and measure what the papers' tables and figures need. The same command goes on where it stopped."""
+
+    what: Positional[Literal["ablation", "misalignment", "delay", "internals"]]
+    data: Path
+    out: Path
+    """Studies in one folder share their trained models."""
+    tables: tuple[str, ...] = ()
+    """For ablation: qa2fdet-4 to -6 and coxnet-iv to -ix. By default, all."""
+    models: tuple[str, ...] = ()
+    """For the other studies: presets, or rows such as qa2fdet-v1. By default, those in the papers."""
+    seeds: tuple[int, ...] = (0, 1, 2)
+    backbone: str | None = None
+    channels: int | None = None
+    size: tuple[int, int] | None = None
+    epochs: int = 12
+    batch: int = 8
+    accumulate: int = 1
+    recipe: RecipeName = "modern"
+    """`paper` trains as the papers did."""
+    pretrained: bool = True
+    compile: bool | None = None
+    """Use torch.compile in training. By default, on a GPU."""
+
+    def report(self) -> dict[str, Any]:
+        from rgbtdet.bench import ablation, internals, robustness, study
+        from rgbtdet.bench.timing import Plan
+        from rgbtdet.model.speed import choose_speed
+
+        if self.models if self.what == "ablation" else self.tables:
+            raise InputError("ablation takes --tables, and the other studies take --models")
+        study.require_known(self.tables, self.models)
+        shared = {name: x for name, x in vars(self).items() if name in TrainOptions.__dataclass_fields__}
+        with study.opened(TrainOptions(**shared, score_every=self.epochs), self.seeds) as run:
+            if self.what == "ablation":
+                return ablation.ablation(run, self.tables, Plan(choose_speed(self.device, self.precision), seconds=1))
+            studies = {"misalignment": robustness.misalignment, "delay": robustness.delay}
+            return studies.get(self.what, internals.internals)(run, self.models)
 
 
 def _interpret_without_gpu() -> None:

@@ -101,7 +101,7 @@ def test_assignment_follows_the_rule(rule):
     logits = torch.randn(3, 84, 2)
     predicted = geometry.around(grid.centres + 4 * torch.randn(3, 84, 2), grid.strides * (1 + 2 * torch.rand(3, 84, 2)))
     counted = torch.arange(12) < torch.tensor([[12], [5], [0]])
-    targets = Targets(random_boxes(3, 12), torch.randint(2, (3, 12)), counted, torch.zeros_like(counted))
+    targets = Targets(random_boxes(3, 12), torch.randint(2, (3, 12)), counted, torch.zeros_like(counted), None)
     match = assign(Predictions(logits, predicted, predicted, None), grid, targets, rule)
     assert match.active.all()
     for warming_up, like in [(True, "atss"), (False, rule)]:
@@ -119,7 +119,7 @@ def test_assignment_follows_the_rule(rule):
 def test_an_ignored_box_makes_no_positive_and_its_cells_no_negatives():
     grid = grid_of({8: (3, 4)})
     yes = torch.ones(1, 1, dtype=torch.bool)
-    targets = Targets(torch.tensor([[[9.0, 9, 18, 15]]]), torch.zeros(1, 1, dtype=torch.long), ~yes, yes)
+    targets = Targets(torch.tensor([[[9.0, 9, 18, 15]]]), torch.zeros(1, 1, dtype=torch.long), ~yes, yes, None)
     boxes = grid.anchors[None]
     match = assign(Predictions(torch.zeros(1, 12, 1), boxes, boxes, None), grid, targets, "geoshape")
     assert not match.positive.any()

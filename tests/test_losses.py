@@ -76,7 +76,7 @@ def test_kl_covers_enlarged_boxes_only():
     fused, thermal = torch.randn(2, 2, 5, 4, 4)
     counted = torch.tensor([[True], [False]])
     # 9..15 by 10..14 lies in one cell. Enlarged it is 7.5..16.5 by 9..15: three cells of row 1.
-    targets = Targets(torch.tensor([9.0, 10, 15, 14]).expand(2, 1, 4), counted.long(), counted, ~counted)
+    targets = Targets(torch.tensor([9.0, 10, 15, 14]).expand(2, 1, 4), counted.long(), counted, ~counted, None)
     p, q = (softmax(array(f[0, :, 1, :3]), axis=0) for f in (fused, thermal))
     expected = (entropy(p, q) + entropy(q, p)).sum() / 2 / (5 * 2)
     assert losses.consistency([fused], [thermal], grid_of({8: (4, 4)}), targets).item() == pytest.approx(expected, 1e-5)

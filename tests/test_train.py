@@ -70,12 +70,12 @@ def test_only_modern_geoshape_starts_from_stock_assignment(name, recipe, stock):
 
 def test_epochs_differ_in_order_but_not_in_shape_or_by_the_cache(scenes):
     loader = Loader(open_split(scenes, "train"), (96, 64), batch=3, seed=0)
-    first, second = (list(loader.batches(step)) for step in (0, 2))
+    first, second = (list(loader.batches(step, 2)) for step in (0, 2))
     assert [batch.targets.boxes.shape for batch in first + second] == [(3, loader.slots, 4)] * 4
     assert not torch.equal(first[0].targets.boxes, second[0].targets.boxes)
     loader.check(budget=5.5 * 96 * 64 * 4)
     assert len(loader.cache) == 5
-    torch.testing.assert_close(list(loader.batches(1)), first[1:], rtol=0, atol=0)
+    torch.testing.assert_close(list(loader.batches(1, 3)), first[1:] + second, rtol=0, atol=0)
 
 
 def test_holding_out_splits_train(scenes):

@@ -9,10 +9,11 @@ from ..model.boxes import iou, sides
 from .options import Augmentation
 
 DRAWS = {"flip": 1, "zoom": 1, "crop": 2, "shift": 2, "drop": 1, "paste": 1, "visible": 5, "thermal": 3}
+DRAWS |= {"invert": 1, "sensor": 6}
 
 
 def augment(frames: Frames, targets: Targets, draws: Tensor, how: Augmentation) -> tuple[Frames, Targets]:
-    """`draws` (B, sum of DRAWS) are uniform from 0 to 1, and the only source of chance."""
+    """`draws` (B, sum of DRAWS) are uniform from 0 to 1, and decide all but the pattern of noise."""
     draw = dict(zip(DRAWS, draws.split(list(DRAWS.values()), 1), strict=True))
     if how.paste:
         frames, targets = paste(frames, targets, draw["paste"] < how.paste)
@@ -23,26 +24,49 @@ def augment(frames: Frames, targets: Targets, draws: Tensor, how: Augmentation) 
     offset, flip = (whole - extent) * draw["crop"], draw["flip"] < 0.5
     paired = frames.visible is not None and frames.thermal is not None
 
-    def change(canvas: Tensor, shift: Tensor | float, light: Tensor, dropped: Tensor) -> Tensor:
-        image = _resample(canvas, frames.extent, scale, offset + shift, flip)
-        if how.light:
-            gamma, gain, level, *_ = (how.light * (2 * light - 1))[..., None, None].split(1, 1)
-            tint = F.pad(how.light / 4 * (2 * light[:, 3:] - 1), (1, 0))[..., None, None]
-            image = 255 * ((image / 255) ** gamma.exp() * (gain + tint).exp() + level / 4)
-        return (image * ~(dropped & paired)[..., None, None]).round().clamp(0, 255).to(torch.uint8)
-
+    shift = paired * how.shift * width * (2 * draw["shift"] - 1)
     visible, thermal = frames[:2]
     if visible is not None:
-        shift = paired * how.shift * width * (2 * draw["shift"] - 1)
-        visible = change(visible, shift, draw["visible"], draw["drop"] < how.drop)
+        visible = _resample(visible, frames.extent, scale, offset - shift, flip)
+        visible = _stored(_lit(visible, draw["visible"], how.light), paired & (draw["drop"] < how.drop))
     if thermal is not None:
-        thermal = change(thermal, 0.0, draw["thermal"], draw["drop"] > 1 - how.drop / 2)
+        thermal = _resample(thermal, frames.extent, scale, offset, flip)
+        if how.sensor:
+            thermal = _another_sensor(thermal, draw["sensor"], how.sensor)
+        thermal = _lit(thermal, draw["thermal"], how.light)
+        if how.invert:
+            thermal = torch.where(draw["invert"][..., None, None] < how.invert, 255 - thermal, thermal)
+        thermal = _stored(thermal, paired & (draw["drop"] > 1 - how.drop / 2))
 
     x1, y1, x2, y2 = targets.boxes.unbind(-1)
     right = frames.extent[:, :1]
     boxes = torch.stack([torch.where(flip, right - x2, x1), y1, torch.where(flip, right - x1, x2), y2], -1)
-    moved = targets._replace(boxes=boxes * scale[..., None] - offset.repeat(1, 2)[:, None])
+    moved = targets._replace(boxes=boxes * scale[..., None] - offset.repeat(1, 2)[:, None], shift=shift)
     return Frames(visible, thermal, extent.long()), _cropped(moved, extent)
+
+
+def _lit(image: Tensor, draw: Tensor, strength: float) -> Tensor:
+    if not strength:
+        return image
+    gamma, gain, level, *_ = (strength * (2 * draw - 1))[..., None, None].split(1, 1)
+    tint = F.pad(strength / 4 * (2 * draw[:, 3:] - 1), (1, 0))[..., None, None]
+    return 255 * ((image / 255) ** gamma.exp() * (gain + tint).exp() + level / 4)
+
+
+def _another_sensor(image: Tensor, draw: Tensor, share: float) -> Tensor:
+    """Raw frames are softer and noisier than a camera's own pictures, and their window runs from end to end."""
+    chosen, blur, stretch, noise, stripes, gamma = draw[..., None, None].split(1, 1)
+    soft = F.avg_pool2d(F.pad(image, (1, 1, 1, 1), "replicate"), 3, 1)
+    changed = image.lerp(soft, 1.5 * blur - 0.5)
+    low, high = changed.amin((2, 3), keepdim=True), changed.amax((2, 3), keepdim=True)
+    changed = changed.lerp(255 * (changed - low) / (high - low).clamp_min(64), stretch)
+    changed = 255 * (changed.clamp(0, 255) / 255) ** (1.2 * gamma - 0.5).exp()
+    changed += 10 * noise**2 * torch.randn_like(image) + 4 * stripes**2 * torch.randn_like(image[:, :, :1])
+    return torch.where(chosen < share, changed.clamp(0, 255), image)
+
+
+def _stored(image: Tensor, dropped: Tensor) -> Tensor:
+    return (image * ~dropped[..., None, None]).round().clamp(0, 255).to(torch.uint8)
 
 
 def _resample(canvas: Tensor, extent: Tensor, scale: Tensor, offset: Tensor, flip: Tensor) -> Tensor:
@@ -64,7 +88,8 @@ def _cropped(targets: Targets, extent: Tensor) -> Targets:
     present = (targets.counted | targets.ignored) & (boxes[..., 2:] > boxes[..., :2]).all(-1)
     counted = targets.counted & present & (iou(boxes, targets.boxes) >= 0.5)
     padding = torch.arange(4, device=boxes.device) // 2
-    return Targets(torch.where(present[..., None], boxes, padding), targets.classes, counted, present & ~counted)
+    boxes = torch.where(present[..., None], boxes, padding)
+    return targets._replace(boxes=boxes, counted=counted, ignored=present & ~counted)
 
 
 def paste(frames: Frames, targets: Targets, chosen: Tensor) -> tuple[Frames, Targets]:
@@ -80,6 +105,5 @@ def paste(frames: Frames, targets: Targets, chosen: Tensor) -> tuple[Frames, Tar
     mask = (rows.mT.float() @ columns.float())[:, None] > 0
     visible, thermal = (view if view is None else torch.where(mask, view.roll(1, 0), view) for view in frames[:2])
     added = given._replace(counted=taken, ignored=torch.zeros_like(taken))
-    return Frames(visible, thermal, frames.extent), Targets(
-        *(torch.cat(x, 1) for x in zip(targets, added, strict=True))
-    )
+    boxes, classes, counted, ignored = (torch.cat(x, 1) for x in zip(targets[:4], added[:4], strict=True))
+    return Frames(visible, thermal, frames.extent), Targets(boxes, classes, counted, ignored, targets.shift)

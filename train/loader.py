@@ -1,5 +1,6 @@
 """Shuffled and padded batches of a training split, from frames that are decoded once."""
 
+import itertools
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -9,13 +10,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..data.batches import Frames, Targets, fit_scale, prefetch, resized, stack_frames, stack_targets
+from ..data.batches import Frames, Targets, fit_scale, prefetch, resized, stack_frames, stack_targets, to_device
 from ..data.errors import InputError
 from ..data.labels import Labels
 from ..data.layouts import Example, Frame, Split, report_repairs
 from ..infer.terminal import tracked
 from . import ranks
-from .augment import DRAWS
+from .augment import DRAWS, augment
+from .options import Augmentation
 
 
 class Batch(NamedTuple):
@@ -24,6 +26,10 @@ class Batch(NamedTuple):
     frames: Frames
     targets: Targets
     draws: Tensor  # For `augment`.
+
+    def augmented(self, how: Augmentation, device: torch.device) -> tuple[Frames, Targets]:
+        draws = self.draws.to(device, non_blocking=True)
+        return augment(to_device(self.frames, device), to_device(self.targets, device), draws, how)
 
 
 class Loader:
@@ -46,7 +52,7 @@ class Loader:
         for example in checked(self.split):
             max_scale = max(max_scale, fit_scale(example.pair.size, self.size))
             if budget >= 0:
-                frames, labels = self._fitted(example)
+                frames, labels = fitted_frame(example, self.size)
                 if (budget := budget - sum(x.nbytes for x in frames.tensors)) >= 0:
                     self.cache.append((frames, labels))
         return max_scale
@@ -57,11 +63,12 @@ class Loader:
         order = rng.permutation(len(self.split.frames))[: len(self) * self.batch].reshape(len(self), self.batch)
         return order, rng.random((*order.shape, sum(DRAWS.values())), np.float32)
 
-    def batches(self, step: int) -> Iterator[Batch]:
-        """From `step` of the run to the end of its epoch."""
-        epoch, done = divmod(step, len(self))
-        order, draws = (x[done:, ranks.rank() :: ranks.count()] for x in self.plan(epoch))
-        return prefetch(self._load, zip(order, draws, strict=True))
+    def batches(self, step: int, count: int) -> Iterator[Batch]:
+        """`count` of them, from `step` of the run on."""
+        first, done = divmod(step, len(self))
+        shares = ([x[:, ranks.rank() :: ranks.count()] for x in self.plan(epoch)] for epoch in itertools.count(first))
+        steps = itertools.chain.from_iterable(zip(*share, strict=True) for share in shares)
+        return prefetch(self._load, itertools.islice(steps, done, done + count))
 
     def names(self, step: int) -> list[str]:
         epoch, done = divmod(step, len(self))
@@ -83,12 +90,15 @@ class Loader:
         return joined
 
     def _frame(self, index: int) -> tuple[Frames, Labels]:
-        return self.cache[index] if index < len(self.cache) else self._fitted(self.split.frames[index].load())
+        return (
+            self.cache[index] if index < len(self.cache) else fitted_frame(self.split.frames[index].load(), self.size)
+        )
 
-    def _fitted(self, example: Example) -> tuple[Frames, Labels]:
-        pair = resized(example.pair, self.size)
-        boxes = example.labels.boxes * np.tile(np.divide(pair.size, example.pair.size), 2)
-        return stack_frames([pair], self.size), replace(example.labels, boxes=boxes)
+
+def fitted_frame(example: Example, size: tuple[int, int]) -> tuple[Frames, Labels]:
+    pair = resized(example.pair, size)
+    boxes = example.labels.boxes * np.tile(np.divide(pair.size, example.pair.size), 2)
+    return stack_frames([pair], size), replace(example.labels, boxes=boxes)
 
 
 def checked(split: Split) -> Iterator[Example]:

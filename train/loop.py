@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 
-from ..data.batches import to_device
 from ..data.errors import InputError
 from ..data.layouts import Split
 from ..eval.evaluate import Searched, search
@@ -25,7 +24,6 @@ from ..model.detector import Detector
 from ..model.speed import choose_speed
 from ..model.weights import load_weights
 from . import plots, ranks, run, setup
-from .augment import augment
 from .checkpoint import Checkpoint, Progress
 from .clock import Clock
 from .loader import Batch, Loader, checked
@@ -53,7 +51,7 @@ class Training:
     def __init__(self, options: TrainOptions, config: ModelConfig | None, held: ExitStack) -> None:
         began, speed = time.monotonic(), choose_speed(options.device, options.precision, options.compile)
         start = load_weights(options.init).model if options.init else None
-        config = setup.choose_config(options, config, start)
+        config = config or setup.choose_config(options, start)
         training, self.validation = setup.open_splits(options)
         config = setup.for_data(config, training, options)
         settings = setup.settings_of(options, config, training, self.validation)
@@ -77,7 +75,7 @@ class Training:
         self.predictor = Predictor(
             Engine(self.trainer.averaged, replace(speed, compile_mode=None)), self.folder.max_scale
         )
-        self.options, self.progress = options, Progress()
+        self.options, self.progress, self.lap = options, Progress(), options.score_every * len(self.loader)
         if saved := ranks.on_first(lambda: self.folder.open(settings, options.resume, options.tensorboard, held)):
             saved.restore(self.trainer.state(), options.out / run.STATE)
             self.progress, self.trainer.steps_taken = saved.progress, saved.progress.step
@@ -104,13 +102,12 @@ class Training:
         return history
 
     def train_epoch(self) -> None:
-        """To the end of the epoch, or of the time."""
-        progress, trainer, length = self.progress, self.trainer, len(self.loader)
-        title, saved_at = f"epoch {len(progress.history) + 1}", progress.seconds
+        """Until the next scoring, or the end of the time."""
+        progress, trainer, length, saved_at = self.progress, self.trainer, self.lap, self.progress.seconds
         sums = {name: torch.tensor(x, device=trainer.speed.device) for name, x in progress.sums.items()}
         with progress_bar() as bar:
-            task = bar.add_task(title, total=length, completed=progress.step % length)
-            for batch in self.loader.batches(progress.step):
+            task = bar.add_task("training", total=length, completed=progress.step % length)
+            for batch in self.loader.batches(progress.step, length - progress.step % length):
                 trainer.steps = self.clock.steps
                 for name, term in self.step(batch).items():
                     sums[name] = sums.get(name, 0) + term.nan_to_num(0, 0, 0)
@@ -122,7 +119,7 @@ class Training:
                 if ending or saving or progress.step % 10 == 0:  # Reading the loss waits for the GPU.
                     progress.sums = {name: total.item() for name, total in sums.items()}
                     self.require_finite()
-                    bar.update(task, description=f"{title}  loss {sum(self.mean_losses().values()):.3f}")
+                    bar.update(task, description=f"epoch {self.epoch}  loss {sum(self.mean_losses().values()):.3f}")
                 if ending:
                     return
                 if saving:
@@ -130,14 +127,9 @@ class Training:
                     self.save()
 
     def step(self, batch: Batch) -> dict[str, torch.Tensor]:
-        device, first = self.trainer.speed.device, self.progress.step == 0
-        torch.manual_seed(hash((self.options.seed, self.progress.step, ranks.rank())))  # For a backbone's dropout.
-        given = (
-            to_device(batch.frames, device),
-            to_device(batch.targets, device),
-            batch.draws.to(device, non_blocking=True),
-        )
-        frames, targets = augment(*given, self.options.augment)
+        first = self.progress.step == 0
+        torch.manual_seed(hash((self.options.seed, self.progress.step, ranks.rank())))  # For noise, and dropout.
+        frames, targets = batch.augmented(self.options.augment, self.trainer.speed.device)
         if first:
             ranks.on_first(lambda: self.folder.write(run.BATCH, plots.batch(frames, targets, self.validation.classes)))
         return self.trainer.step(frames, targets)
@@ -151,8 +143,12 @@ class Training:
                 f"batch of {names}: lower --lr, or pass --precision fp32"
             )
 
+    @property
+    def epoch(self) -> int:
+        return math.ceil(self.progress.step / len(self.loader))
+
     def mean_losses(self) -> dict[str, float]:
-        steps = (self.progress.step - 1) % len(self.loader) + 1
+        steps = (self.progress.step - 1) % self.lap + 1
         return {name: total / steps for name, total in self.progress.sums.items()}
 
     def close_epoch(self) -> None:
@@ -162,7 +158,7 @@ class Training:
         terms = {name: fmean(x[name] for x in means) for name in means[0]}
         per_class = curves(*searched, len(split.classes), split.layout.protocol)
         epoch = {
-            "epoch": len(history) + 1,
+            "epoch": self.epoch,
             "step": progress.step,
             "seconds": progress.seconds + time.monotonic() - began - sum(x["seconds"] for x in history),
             "loss": sum(terms.values()),
@@ -176,7 +172,7 @@ class Training:
         progress.sums, progress.finished = {}, progress.step >= self.clock.steps
         result = f"loss {epoch['loss']:7.3f}   {epoch['split']} AP50 {fraction(epoch['AP50'])}"
         skipped = f"   {epoch['skipped']} steps so far were not finite" * bool(epoch["skipped"])
-        say(f"epoch {len(history):3}   {result}   {epoch['seconds']:.0f} s{skipped}")
+        say(f"epoch {self.epoch:3}   {result}   {epoch['seconds']:.0f} s{skipped}")
 
         def publish() -> None:
             if run.best_of(history) is epoch:

@@ -2,7 +2,7 @@
 
 import math
 import os
-from dataclasses import dataclass, field
+from dataclasses import astuple, dataclass, field
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Literal
@@ -29,6 +29,10 @@ class Augmentation:
     """The share of frames with a black visible view. Half as many have a black thermal one."""
     paste: float = 0.0
     """The share of frames that get the tiny boxes of another."""
+    invert: float = 0.0
+    """The share of frames whose thermal view becomes black-hot."""
+    sensor: float = 0.0
+    """The share of thermal views that are blurred or sharpened, windowed anew, and given noise and stripes."""
 
 
 @dataclass(frozen=True)
@@ -51,6 +55,8 @@ class TrainOptions:
     """By default 12."""
     minutes: float | None = None
     """Fit the whole schedule into this time, in place of --epochs."""
+    score_every: int = 1
+    """Score and save after so many epochs, and at the end."""
     recipe: RecipeName = "modern"
     """modern: AdamW with cosine decay. paper: the papers' SGD schedule."""
     batch: int = 8
@@ -94,6 +100,7 @@ class TrainOptions:
             "--epochs must be 1 or more": self.epochs is None or self.epochs >= 1,
             "--minutes must be above 0": self.minutes is None or 0 < self.minutes < math.inf,
             "give --epochs or --minutes, not both": self.epochs is None or self.minutes is None,
+            "--score-every must be 1 or more": self.score_every >= 1,
             "--accumulate must be 1 or more": self.accumulate >= 1,
             "--cache-gb must be 0 or more": self.cache_gb is None or self.cache_gb >= 0,
             "--tensorboard needs `pip install tensorboard`": not self.tensorboard or find_spec("tensorboard"),
@@ -102,8 +109,8 @@ class TrainOptions:
             "--lr must be above 0": self.lr is None or 0 < self.lr < math.inf,
             "--augment.zoom must be from 1 to 4": 1 <= self.augment.zoom <= 4,
             "--augment.drop must be from 0 to 0.5": 0 <= self.augment.drop <= 0.5,
-            "--average, --augment.light, .shift and .paste must be from 0 to 1": all(
-                0 <= x <= 1 for x in (self.average, self.augment.light, self.augment.shift, self.augment.paste)
+            "--average, --augment.light, .shift, .paste, .invert and .sensor must be from 0 to 1": all(
+                0 <= x <= 1 for x in (self.average, *astuple(self.augment)[1:])
             ),
             "--holdout must be a fraction below 1": 0 <= self.holdout < 1,
         }

@@ -31,7 +31,7 @@ def curves(history: list[dict[str, Any]]) -> bytes:
     left.set(xlabel="epoch", title="training loss", ylim=(0, None))
     right.set(xlabel="epoch", title=f"AP50 on {last['split']}", ylim=(0, 1))
     left.legend()
-    return _png(figure)
+    return png(figure)
 
 
 def precision(per_class: Sequence[Curve], classes: Sequence[str], threshold: float) -> bytes:
@@ -45,7 +45,7 @@ def precision(per_class: Sequence[Curve], classes: Sequence[str], threshold: flo
     axes.set_title(f"IoU 0.5; the dots are at a score of {threshold:.2f}")
     for text in axes.legend(lines, map(printable, classes)).get_texts():
         text.set_parse_math(False)
-    return _png(figure)
+    return png(figure)
 
 
 def batch(frames: Frames, targets: Targets, classes: Sequence[str]) -> bytes:
@@ -54,7 +54,7 @@ def batch(frames: Frames, targets: Targets, classes: Sequence[str]) -> bytes:
     for index, (width, height) in enumerate(frames.extent[:SHOWN].tolist()):
         views = (x if x is None else x[index, :, :height, :width].movedim(0, -1).squeeze(-1) for x in frames[:2])
         pair = Pair(*(x if x is None else Image.fromarray(x.numpy(force=True)) for x in views))
-        rows = zip(*(x[index].tolist() for x in targets), strict=True)
+        rows = zip(*(x[index].tolist() for x in targets[:4]), strict=True)
         marks = [
             Mark(box, classes[c], GREEN if counted else GREY) for box, c, counted, ignored in rows if counted or ignored
         ]
@@ -73,7 +73,7 @@ def worst_frames(split: Split, searched: Searched, threshold: float) -> bytes:
     return _sheet(pictures)
 
 
-def _png(figure: Figure) -> bytes:
+def png(figure: Figure) -> bytes:
     figure.savefig(file := io.BytesIO(), format="png")
     return file.getvalue()
 

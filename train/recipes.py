@@ -83,4 +83,5 @@ def modern(model: Detector, pretrained: bool, rate: float | None) -> Recipe:
     # GeoShape weighs a prediction's aspect far above its size. Used from the first step, it can hand all tall
     # boxes to a coarse level, and the finest then never learns people: AP50 0.21 for 0.57, by the seed.
     stock_share = 0.25 if model.config.assignment == "geoshape" else 0
-    return Recipe(torch.optim.AdamW(settings, betas=(0.9, 0.98), fused=True), schedule, 10, stock_share)
+    optimiser = torch.optim.AdamW(settings, betas=(0.9, 0.98), fused=True, capturable=kinds[0][0].is_cuda)
+    return Recipe(optimiser, schedule, 10, stock_share)

@@ -7,10 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
-
 from ..data.errors import InputError
-from ..data.files import read_json, refuse_to_overwrite, write_atomically, write_json
+from ..data.files import locked, read_json, refuse_to_overwrite, write_atomically, write_json
 from ..model.detector import Detector
 from ..model.weights import Weights, save_weights
 from . import plots
@@ -48,11 +46,7 @@ class Run:
 
     def open(self, settings: dict[str, Any], resume: bool, tensorboard: bool, held: ExitStack) -> Checkpoint | None:
         """Take the folder for as long as `held` is, and return the state to go on from."""
-        self.folder.mkdir(parents=True, exist_ok=True)
-        try:
-            held.enter_context(FileLock(self.folder / ".lock", blocking=False))
-        except Timeout as error:
-            raise InputError(f"another run is writing to {self.folder}: stop it, or name a new --out") from error
+        held.enter_context(locked(self.folder))
         check_folder(self.folder, settings, resume)
         for name in FILES:
             for partial in self.folder.glob(f".{name}.*.partial"):

@@ -27,11 +27,14 @@ def open_splits(options: TrainOptions) -> tuple[Split, Split]:
     return training, open_split(options.data, "val", training.views).with_classes(training.classes)
 
 
-def choose_config(options: TrainOptions, config: ModelConfig | None, start: Detector | None) -> ModelConfig:
-    """`config` if there is one; else the named preset, that of `--init` or `hybrid`, with the flags' changes."""
-    base = start.config if start and not options.model else preset(options.model or "hybrid")
+def choose_config(options: TrainOptions, start: Detector | None) -> ModelConfig:
+    """The named preset, that of `--init` or `hybrid`."""
+    return with_flags(start.config if start and not options.model else preset(options.model or "hybrid"), options)
+
+
+def with_flags(config: ModelConfig, options: TrainOptions) -> ModelConfig:
     changes: dict[str, Any] = {name: getattr(options, name) for name in ("backbone", "channels", "size")}
-    return config or replace(base, **{name: x for name, x in changes.items() if x is not None})
+    return replace(config, **{name: x for name, x in changes.items() if x is not None})
 
 
 def for_data(config: ModelConfig, split: Split, options: TrainOptions) -> ModelConfig:
@@ -45,7 +48,8 @@ def settings_of(options: TrainOptions, config: ModelConfig, *splits: Split) -> d
     flags = {f"--{name}": x for name, x in asdict(options).items() if name not in FREE}
     flags["--init"] = options.init and options.init.name
     frames = [frame for split in splits for frame in split.frames]
-    labels = [(x.paths.main.name, x.labels.boxes.tolist(), x.labels.classes.tolist()) for x in frames]
+    files = [[(path.name, path.stat().st_size) for path in x.paths if path] for x in frames]
+    labels = [files, [(x.labels.boxes.tolist(), x.labels.classes.tolist(), x.labels.ignored.tolist()) for x in frames]]
     return {**flags, "config": asdict(config), "data": f"{len(frames)} frames, {zlib.crc32(repr(labels).encode()):08x}"}
 
 

@@ -2,7 +2,7 @@
 
 from contextlib import nullcontext
 from copy import deepcopy
-from dataclasses import replace
+from functools import partial
 from operator import itemgetter
 from typing import Any
 
@@ -11,6 +11,8 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from ..data.batches import Frames, Targets
+from ..infer.fast import giving_way
+from ..infer.replay import Replay
 from ..model.detector import Detector
 from ..model.losses import losses
 from ..model.speed import Speed, accelerate
@@ -46,8 +48,6 @@ class Trainer:
         average: float = 0.0,
     ) -> None:
         model.freeze(pretrained)
-        if speed.compile_mode and parts * ranks.count() > 1:
-            speed = replace(speed, compile_mode="default")  # A CUDA graph would overwrite the gradients of a part.
         self.model, self.speed, self.steps, self.parts, self.steps_taken = model.train(), speed, steps, parts, 0
         self.losses: Any = Objective(model, speed)
         if ranks.count() > 1:
@@ -64,14 +64,37 @@ class Trainer:
         self.scale = torch.tensor(1024.0 if speed.dtype == torch.float16 else 1.0, device=speed.device)
         self.failures = torch.tensor(0, device=speed.device)  # Steps in a row that were not finite.
         self.skipped = torch.tensor(0, device=speed.device)  # All such steps.
+        self.graph: Replay[dict[str, Tensor]] | None = None
+        self.records = speed.replay and ranks.count() == 1
 
     def step(self, frames: Frames, targets: Targets) -> dict[str, Tensor]:
-        """Learn from a batch on the device. Returns the terms of its loss, without waiting for them."""
+        """Learn from a batch on the device. Returns the terms of its loss, which the next step may overwrite."""
         if not self.model.training:
             self.model.train()
+        schedule = self.recipe.schedule(self.steps_taken, self.steps)
+        stock = self.steps_taken < self.recipe.stock_share * self.steps
+        scalars = (torch.full((), x, device=self.speed.device) for x in (float(schedule), stock))
+        inputs = [*scalars, *targets, *frames.tensors]
+        learn, terms = partial(self._learn, frames), None
+        if self.records:
+            self.records = False
+            with giving_way("training without a CUDA graph"):
+                self.graph = Replay(learn, inputs)
+                terms = self.graph.first
+        terms = terms or (self.graph or learn)(*inputs)
+        self.steps_taken += 1
+        if self.average:
+            with torch.no_grad():
+                weight = 1 / (1 + self.average * (self.steps_taken - 1))
+                torch._foreach_lerp_(self.averages, self.parameters + self.statistics, weight)
+        return terms
+
+    def _learn(self, like: Frames, schedule: Tensor, warming_up: Tensor, *batch: Tensor) -> dict[str, Tensor]:
+        """All that differs between steps is in the tensors, so that a recording of one step serves for any."""
+        rest = iter(batch)
+        targets, frames = Targets(*(next(rest) for _ in Targets._fields)), like.map(lambda _: next(rest))
         self.recipe.optimiser.zero_grad()
         before = torch.cat([self.scale[None], *self.statistics])[1:]
-        warming_up = torch.full((), self.steps_taken < self.recipe.stock_share * self.steps, device=self.speed.device)
         total: Any = 0
         size = len(frames.extent) // self.parts
         for part in range(self.parts):
@@ -81,16 +104,15 @@ class Trainer:
                 values = torch.stack(list(terms.values())) / self.parts
                 (values.sum() * self.scale).backward()
             total = total + values.detach()
-        self._update(before, total.sum())
+        self._update(schedule, before, total.sum())
         return dict(zip(terms, total, strict=True))
 
     @torch.no_grad()
-    def _update(self, statistics: Tensor, loss: Tensor) -> None:
+    def _update(self, schedule: Tensor, statistics: Tensor, loss: Tensor) -> None:
         """The fused optimiser unscales and clips as it goes. If a gradient is not finite, nothing changes."""
         optimiser: Any = self.recipe.optimiser
-        factor = self.recipe.schedule(self.steps_taken, self.steps)
         for group, peak in zip(optimiser.param_groups, self.peaks.tolist(), strict=True):
-            group["lr"] = peak * factor
+            group["lr"] = peak * schedule
         norm = nn.utils.get_total_norm([p.grad for p in self.parameters if p.grad is not None])
         finite = norm.isfinite()
         optimiser.grad_scale, optimiser.found_inf = self.scale.maximum(norm / self.recipe.max_norm), (~finite).float()
@@ -103,10 +125,6 @@ class Trainer:
             finite = finite | (loss.isfinite() & (self.scale >= 1))
         self.failures.copy_((self.failures + 1) * ~finite)
         self.skipped += ~finite
-        self.steps_taken += 1
-        if self.average:
-            weight = 1 / (1 + self.average * (self.steps_taken - 1))
-            torch._foreach_lerp_(self.averages, self.parameters + self.statistics, weight)
 
     def state(self) -> dict[str, Tensor]:
         """All that later steps depend on, as the live tensors: to restore it, copy into them."""

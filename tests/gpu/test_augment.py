@@ -38,7 +38,8 @@ def white_boxes(batch):
         picture[:, y1:y2, x1:x2] = 255
     counted = torch.ones(batch, 1, dtype=torch.bool, device=DEVICE)
     extent = torch.tensor([[80, 64]] * batch, device=DEVICE)
-    return Frames(canvas.repeat(1, 3, 1, 1), canvas, extent), Targets(boxes.float(), counted.long(), counted, ~counted)
+    targets = Targets(boxes.float(), counted.long(), counted, ~counted, torch.zeros_like(extent).float())
+    return Frames(canvas.repeat(1, 3, 1, 1), canvas, extent), targets
 
 
 @pytest.mark.parametrize("how", [Augmentation(zoom=1.6), Augmentation(paste=1), Augmentation(zoom=1.3, paste=0.5)])
@@ -46,7 +47,7 @@ def test_boxes_follow_their_pixels_in_both_views(how):
     frames, targets = augment(*white_boxes(64), draws_for(64), how)
     assert frames.visible[:, :1].equal(frames.thermal)
     for picture, (width, height), boxes, _, counted, ignored in zip(
-        frames.thermal, frames.extent, *targets, strict=True
+        frames.thermal, frames.extent, *targets[:4], strict=True
     ):
         boxes, light = boxes[counted | ignored], picture[0, :height, :width] / 255
         areas = (boxes[:, 2:] - boxes[:, :2]).prod(1)

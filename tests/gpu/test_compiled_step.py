@@ -7,8 +7,10 @@ from rgbtdet import kernels
 from rgbtdet.bench.cases import error_ratio
 from rgbtdet.bench.inputs import random_model, scene_batches
 from rgbtdet.model.losses import losses
+from rgbtdet.model.speed import Speed
+from rgbtdet.train.step import Trainer
 
-from helpers import DEVICE, small
+from helpers import DEVICE, ON_GPU, small
 
 OPERATIONS = {"dct_pool", "window_attention", "haar_split", "haar_merge", "group_norm_relu"}
 BACKWARD = {f"{name}_backward" for name in OPERATIONS - {"dct_pool"}}
@@ -67,3 +69,17 @@ def spy_on(name, launched, monkeypatch):
         return implementation(*arguments, **options)
 
     monkeypatch.setitem(definition._backend_fns, None, spy)
+
+
+@pytest.mark.skipif(not ON_GPU, reason="CUDA graphs need a GPU")
+@pytest.mark.parametrize("recipe", ["modern", "paper"])
+def test_a_recorded_step_learns_as_a_plain_one_does(recipe, without_tf32):
+    start = random_model(small("coxnet"))
+    batches = scene_batches(start.config, 2, 6, DEVICE)
+    trainers = [Trainer(deepcopy(start), Speed(DEVICE, replay=x), recipe, 8, pretrained=True) for x in (True, False)]
+    for batch in batches:
+        recorded, plain = (trainer.step(*batch) for trainer in trainers)
+        torch.testing.assert_close(recorded, plain, rtol=0.02, atol=1e-3)
+    assert trainers[0].graph is not None
+    moved = [x.model.head.regress.weight.cpu() - start.head.regress.weight for x in trainers]
+    assert error_ratio(*moved) < 0.05
