@@ -42,6 +42,7 @@ class ModelConfig:
     dsr: bool = False
 
     # Ours.
+    fpn_norm: bool = False
     gsa: int = 0  # How far the visible view may be moved as a whole, in pixels.
     trust: bool = False  # In place of PGF or concatenation. A model of one view then has no fusion at all.
 
@@ -112,6 +113,7 @@ HYBRID = ModelConfig(
     strides=(4, 8, 16, 32),
     sde=True,
     sde_refine=False,
+    fpn_norm=True,
     gsa=32,
     clfm="wavelet",
     ccm=True,

@@ -56,7 +56,7 @@ class Stream(nn.Module):
         strides = config.visible_strides if view == "visible" else config.strides
         stages = [stride for stride in strides if stride <= DEEPEST_STAGE]
         self.backbone = Backbone(config.backbone, len(self.mean), stages, padded(*config.size), pretrained)
-        self.fpn = FPN(self.backbone.widths, config.channels, len(strides))
+        self.fpn = FPN(self.backbone.widths, config.channels, len(strides), config.fpn_norm)
         self.sde = SDE(config, len(self.mean), strides[0]) if config.sde else None
         self.skips_black = config.trust and config.fuses
 

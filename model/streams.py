@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from ..data.errors import InputError
-from .layers import conv, enlarged
+from .layers import enlarged, normed
 
 DEEPEST_STAGE = 32  # Coarser levels are convolutions on the FPN's last output.
 
@@ -91,13 +91,21 @@ def _leaves(outputs: Sequence[Tensor]) -> set[Tensor]:
 
 
 class FPN(nn.Module):
-    def __init__(self, widths: Sequence[int], channels: int, levels: int) -> None:
+    """With `norm`, which is ours, both views' levels have one scale whatever their backbones', so neither drowns."""
+
+    def __init__(self, widths: Sequence[int], channels: int, levels: int, norm: bool = False) -> None:
         super().__init__()
-        self.lateral = nn.ModuleList(conv(width, channels) for width in widths)
-        self.smooth = nn.ModuleList(conv(channels, channels, 3) for _ in widths)
-        self.extra = nn.ModuleList(nn.Conv2d(channels, channels, 3, 2, 1) for _ in range(levels - len(widths)))
-        for name, parameter in self.named_parameters():
-            (nn.init.xavier_uniform_ if name.endswith("weight") else nn.init.zeros_)(parameter)
+
+        def layer(inputs: int, size: int, stride: int = 1) -> nn.Module:
+            plain = nn.Conv2d(inputs, channels, size, stride, size // 2, bias=not norm)
+            nn.init.xavier_uniform_(plain.weight)
+            if plain.bias is not None:
+                nn.init.zeros_(plain.bias)
+            return normed(plain) if norm else plain
+
+        self.lateral = nn.ModuleList(layer(width, 1) for width in widths)
+        self.smooth = nn.ModuleList(layer(channels, 3) for _ in widths)
+        self.extra = nn.ModuleList(layer(channels, 3, 2) for _ in range(levels - len(widths)))
 
     def forward(self, stages: Sequence[Tensor]) -> list[Tensor]:
         merged = [lateral(x) for lateral, x in zip(self.lateral, stages, strict=True)]
