@@ -9,7 +9,7 @@ from ..model.boxes import iou, sides
 from .options import Augmentation
 
 DRAWS = {"flip": 1, "zoom": 1, "crop": 2, "shift": 2, "drop": 1, "paste": 1, "visible": 5, "thermal": 3}
-DRAWS |= {"invert": 1, "sensor": 6}
+DRAWS |= {"invert": 1, "sensor": 7}
 
 
 def augment(frames: Frames, targets: Targets, draws: Tensor, how: Augmentation) -> tuple[Frames, Targets]:
@@ -54,14 +54,15 @@ def _lit(image: Tensor, draw: Tensor, strength: float) -> Tensor:
 
 
 def _another_sensor(image: Tensor, draw: Tensor, share: float) -> Tensor:
-    """Raw frames are softer and noisier than a camera's own pictures, and their window runs from end to end."""
-    chosen, blur, stretch, noise, stripes, gamma = draw[..., None, None].split(1, 1)
+    """Raw frames are softer and noisier than a camera's own pictures, and one hot thing darkens their window."""
+    chosen, blur, stretch, dark, noise, stripes, gamma = draw[..., None, None].split(1, 1)
     soft = F.avg_pool2d(F.pad(image, (1, 1, 1, 1), "replicate"), 3, 1)
     changed = image.lerp(soft, 1.5 * blur - 0.5)
     low, high = changed.amin((2, 3), keepdim=True), changed.amax((2, 3), keepdim=True)
     changed = changed.lerp(255 * (changed - low) / (high - low).clamp_min(64), stretch)
     changed = 255 * (changed.clamp(0, 255) / 255) ** (1.2 * gamma - 0.5).exp()
     changed += 10 * noise**2 * torch.randn_like(image) + 4 * stripes**2 * torch.randn_like(image[:, :, :1])
+    changed *= 4 ** -(dark**3)
     return torch.where(chosen < share, changed.clamp(0, 255), image)
 
 
