@@ -11,8 +11,8 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from .images import Pair
 from .labels import Labels
+from .pairs import Pair
 
 
 class Frames(NamedTuple):
@@ -81,7 +81,7 @@ def stack_targets(labels: Sequence[Labels], slots: int) -> Targets:
         count = len(frame.boxes)
         boxes[i, :count], classes[i, :count] = frame.boxes, frame.classes
         counted[i, :count], ignored[i, :count] = ~frame.ignored, frame.ignored
-    return Targets(*map(torch.from_numpy, (boxes, classes, counted, ignored)), torch.zeros(len(labels), 2))
+    return Targets(*map(torch.from_numpy, (boxes, classes, counted, ignored, np.zeros((len(labels), 2), np.float32))))
 
 
 def prefetch[T, R](load: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:

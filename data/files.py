@@ -4,8 +4,9 @@ import json
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from .errors import InputError
 
@@ -14,25 +15,30 @@ def read_text(path: Path) -> str:
     try:
         return path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError as error:
-        raise InputError(f"{path} is not UTF-8 text: save it as UTF-8") from error
+        line = error.object[: error.start].count(b"\n") + 1
+        raise InputError(f"{path}, line {line}: not UTF-8 text; save it as UTF-8") from error
     except OSError as error:
         raise InputError(f"{path} cannot be read ({error.strerror}): check the path") from error
 
 
 def read_json(path: Path) -> Any:
+    text = read_text(path)
     try:
-        return json.loads(read_text(path))
+        return json.loads(text)
     except json.JSONDecodeError as error:
         raise InputError(f"{path}, line {error.lineno}: not valid JSON ({error.msg}); export it again") from error
+    except (RecursionError, ValueError) as error:
+        raise InputError(f"{path} cannot be read as JSON ({error}): export it again") from error
 
 
-def write_atomically(path: Path, content: bytes) -> None:
-    """Whatever interrupts this, `path` holds its old content or all of the new."""
+@contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """A file to write. Whatever interrupts that, `path` holds its old content or all of the new."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:
         with partial.open("wb") as file:
-            file.write(content)
+            yield file
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)
@@ -40,8 +46,13 @@ def write_atomically(path: Path, content: bytes) -> None:
         partial.unlink(missing_ok=True)
 
 
-def write_json(path: Path, value: Any) -> None:
-    write_atomically(path, f"{json.dumps(value, indent=1, allow_nan=False)}\n".encode())
+def write_atomically(path: Path, content: bytes) -> None:
+    with replacing(path) as file:
+        file.write(content)
+
+
+def write_json(path: Path, value: Any, indent: int | None = 1) -> None:
+    write_atomically(path, f"{json.dumps(value, indent=indent, allow_nan=False)}\n".encode())
 
 
 def refuse_to_overwrite(folder: Path, names: Iterable[str]) -> None:
@@ -63,3 +74,9 @@ def locked(folder: Path) -> Iterator[None]:
         raise InputError(f"another run is writing to {folder}: stop it, or name a new --out") from error
     with lock:
         yield
+
+
+def new_folder(name: str) -> Path:
+    """runs/NAME, or the next name after it that is free."""
+    names = (Path("runs", name if number == 1 else f"{name}-{number}") for number in count(1))
+    return next(path for path in names if not path.exists())

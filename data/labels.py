@@ -1,4 +1,4 @@
-"""Labelled boxes, and the COCO and YOLO files that hold them."""
+"""Labelled boxes, and the COCO files that hold them."""
 
 import math
 from collections import Counter
@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from .errors import InputError
-from .files import read_json, read_text
+from .files import read_json
 
 # RGBTDronePerson's category for what its labellers could not tell; its protocol leaves it out.
 LEFT_OUT_CATEGORY = "uncertain"
@@ -148,27 +148,3 @@ def _by_id(entries: list[dict[str, Any]], field: str, default: str | None = None
             raise ValueError(f"id {entry['id']!r} has no {field}")
         table[entry["id"]] = str(entry[field] if default is None else entry.get(field, default)).strip()
     return table
-
-
-def read_class_names(path: Path) -> tuple[str, ...]:
-    names = tuple(line.strip() for line in read_text(path).strip().splitlines())
-    if not names or "" in names or len(set(map(fold_class, names))) < len(names):
-        raise InputError(f"{path} must name one class a line, with no gaps or repeats: line 1 is class 0")
-    return names
-
-
-def read_yolo(path: Path, classes: Sequence[str]) -> Labels:
-    rows = []
-    for number, line in enumerate(read_text(path).splitlines(), 1):
-        if not (fields := line.split()):
-            continue
-        with reading(path, f"line {number}"):
-            if len(fields) != 5:
-                raise ValueError(f"expected 5 values (class, centre x, centre y, width, height), found {len(fields)}")
-            label, x, y, width, height = map(finite, fields)
-            if label not in range(len(classes)):
-                raise ValueError(f"class {fields[0]} is not among the {len(classes)} known (see classes.txt)")
-            if max(abs(x), abs(y), width, height) > 1.5:
-                raise ValueError("these look like pixels, but YOLO takes fractions of the image's size")
-            rows.append((x - width / 2, y - height / 2, x + width / 2, y + height / 2, label, width * height, 0, 0))
-    return Labels.from_rows(rows, relative=True)

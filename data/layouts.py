@@ -1,163 +1,120 @@
-"""Data sets as they are downloaded: a table of layouts, and opening one split of any of them."""
+"""How data sets are arranged: a table of those that are recognised, and a file that describes any other."""
 
-import warnings
-from collections import Counter
-from collections.abc import Sequence
+import tomllib
 from dataclasses import dataclass, replace
-from pathlib import Path, PurePosixPath
-from typing import Literal, NamedTuple, Self
+from pathlib import Path
+from typing import Any, Literal, NamedTuple, get_args, get_origin, get_type_hints
 
-import numpy as np
+from .errors import InputError
+from .files import read_text
+from .pairing import Paths, contents, find, require_folder
 
-from .errors import InputError, InputNotice
-from .images import Pair, read_pair
-from .labels import Labels, fold_class, read_class_names, read_coco, read_yolo
-from .pairing import Paths, contents, find, index, key_of, pair_folders, require_folder
+DESCRIPTION = "rgbtdet.toml"
 
 
 @dataclass(frozen=True)
 class Layout:
+    """In a path, `{split}` stands for the split's name on disk, and `{role}` for train or val."""
+
     name: str
     visible: str
     thermal: str
-    labels: tuple[str, ...]  # A COCO file or a folder of YOLO files, at the first of these paths that exists.
-    protocol: Literal["tiny", "coco"]
+    labels: str  # A COCO file, or a folder with a file for each frame.
+    format: Literal["coco", "yolo", "voc", "nii"]
+    protocol: Literal["tiny", "coco"] = "coco"
+    val: str = "val"  # Its name on disk.
+    classes: tuple[str, ...] = ()  # Where the labels do not name them. By default, those of a file, or `person`.
+    boxes_on: Literal["thermal", "visible"] = "thermal"  # Whose pixels the labels are in.
+    same_view: bool = False  # Whether the views show one field of view, whatever their sizes.
+
+
+_PERSON = Layout("RGBTDronePerson", "{split}/visible", "{split}/thermal", "{split}_thermal.json", "coco", "tiny")
+_VTUAV = Layout("VTUAV-det", "{split}/rgb", "{split}/ir", "{role}_ir.json", "coco", val="test")
+_NII = Layout("NII-CU", "images/rgb/{split}", "images/thermal/{split}", "labels/{split}", "nii")
+_NII = replace(_NII, classes=("person",), boxes_on="visible", same_view=True)
+
+
+def _under(folder: str, x: Layout) -> Layout:
+    return replace(x, visible=f"{folder}/{x.visible}", thermal=f"{folder}/{x.thermal}", labels=f"{folder}/{x.labels}")
 
 
 LAYOUTS = (
-    Layout(
-        "RGBTDronePerson",
-        "{split}/visible",
-        "{split}/thermal",
-        ("{split}_thermal.json", "annotations/{split}_thermal.json"),
-        "tiny",
-    ),
-    Layout("VTSaR", "rgb/{split}", "ir/{split}", ("labels/{split}",), "coco"),
+    _PERSON,
+    replace(_PERSON, labels="annotations/{split}_thermal.json"),
+    _VTUAV,
+    replace(_VTUAV, labels="annotations/{role}_ir.json"),
+    Layout("VTSaR", "rgb/{split}", "ir/{split}", "labels/{split}", "yolo"),
+    _NII,
+    _under("4-channel", _NII),  # COXNet's choice, where both are there.
+    _under("rgb-t", _NII),
+    Layout("LLVIP", "visible/{split}", "infrared/{split}", "Annotations", "voc", val="test"),
+    Layout("YOLO pairs", "{split}/visible/images", "{split}/infrared/images", "{split}/visible/labels", "yolo"),
+    Layout("YOLO pairs", "images/visible/{split}", "images/infrared/{split}", "labels/visible/{split}", "yolo"),
 )
 
 
-class Example(NamedTuple):
-    pair: Pair
-    labels: Labels
-    repairs: Counter[str]
+class Place(NamedTuple):
+    """Where one split is."""
 
-
-class Frame(NamedTuple):
-    paths: Paths
-    labels: Labels
-    boxes_on: Path | None = None  # The thermal file, where it gives the labels their size but is not read.
-
-    def load(self) -> Example:
-        pair = read_pair(*self.paths)
-        labels = self.labels
-        if self.boxes_on:
-            scale = np.divide(pair.size, read_pair(None, self.boxes_on).size)
-            labels = replace(labels, boxes=labels.boxes * np.tile(scale, 2), areas=labels.areas * scale.prod())
-        return Example(pair, *labels.in_image(pair.size))
-
-
-@dataclass(frozen=True)
-class Split:
-    source: Path
+    root: Path
     layout: Layout
-    classes: tuple[str, ...]
-    views: tuple[str, ...]
-    frames: Sequence[Frame]
-
-    def with_classes(self, classes: Sequence[str]) -> Self:
-        """The same labels, numbered as `classes` are. Classes are matched by name."""
-        known = {fold_class(name): number for number, name in enumerate(classes)}
-        numbers = np.array([known.get(fold_class(name), -1) for name in self.classes])
-        used = {int(label) for frame in self.frames for label in frame.labels.classes}
-        unknown = [self.classes[label] for label in sorted(used) if numbers[label] < 0]
-        if used and len(unknown) == len(used):
-            raise InputError(
-                f"{self.source} has boxes of {', '.join(unknown)}, but the model's classes are "
-                f"{', '.join(classes)}: use the same class names in both"
-            )
-        _left_out(unknown, f"classes of {self.source} are unknown to the model")
-        frames = [frame._replace(labels=frame.labels.renumbered(numbers)) for frame in self.frames]
-        return replace(self, classes=tuple(classes), frames=frames)
+    labels: Path
+    folders: Paths
 
 
-def open_split(root: Path, split: str, views: Sequence[str] | None = None) -> Split:
-    """Recognise the layout of `root` and read the labels of one split. `views` defaults to those present."""
+def spelled(layout: Layout, split: str) -> tuple[str, str, str]:
+    """The paths of a split's visible view, thermal view and labels."""
+    role = "val" if split == layout.val else split
+    visible, thermal, labels = (
+        path.replace("{split}", layout.val if role == "val" else split).replace("{role}", role)
+        for path in (layout.visible, layout.thermal, layout.labels)
+    )
+    return visible, thermal, labels
+
+
+def locate(data: Path, split: str) -> Place:
+    """`data` is a data set's folder, or a file that describes one."""
+    described = data if data.suffix.lower() == ".toml" and data.is_file() else find(data, DESCRIPTION)
+    root, layouts = read_description(described) if described else (data, LAYOUTS)
     require_folder(root)
-    for layout in LAYOUTS:
-        source = find(root, *(path.format(split=split) for path in layout.labels))
-        folders = {view: find(root, getattr(layout, view).format(split=split)) for view in Paths._fields}
-        if source and any(folders.values()):
-            break
-    else:
-        wanted = "; ".join(f"{x.name}: {x.visible}/, {x.thermal}/ and {x.labels[0]}" for x in LAYOUTS)
-        raise InputError(
-            f"{root} has no '{split}' split in a known layout. Looked for {wanted.format(split=split)}. "
-            f"Found {contents(root)}"
-        )
-    views = tuple(views or (view for view, folder in folders.items() if folder))
-    for view in views:
-        if not folders[view]:
-            raise InputError(
-                f"{root / getattr(layout, view).format(split=split)} does not exist: "
-                f"add the {view} view, or choose the other with --modality"
-            )
-    pairs, orphans = pair_folders(*(folder if view in views else None for view, folder in folders.items()))
-    _left_out(orphans, "files have no partner")
-    if source.is_dir():
-        classes, frames = _yolo_frames(root, source, pairs)
-    else:
-        classes, frames = _coco_frames(source, pairs, None if "thermal" in views else folders["thermal"])
-    if not frames:
-        raise InputError(f"no image of the '{split}' split matches {source}: check the file names")
-    return Split(source, layout, classes, views, frames)
+    partial = []
+    for layout in layouts:
+        paths = spelled(layout, split)
+        visible, thermal, labels = found = [find(root, path) if path else None for path in paths]
+        if labels and labels.is_file() == (layout.format == "coco") and (visible or thermal):
+            return Place(root, layout, labels, Paths(visible, thermal))
+        partial += [path for path, there in zip(paths, found, strict=True) if there]
+    wanted = "; ".join(f"{x.name}: {', '.join(filter(None, spelled(x, split)))}" for x in layouts)
+    raise InputError(
+        f"{data} has no '{split}' split in a known layout. Looked for {wanted}. Found {contents(root)}"
+        + f", and of those paths only {', '.join(dict.fromkeys(partial))}" * bool(partial)
+        + f". Describe any other arrangement in a {DESCRIPTION}" * (not described)
+    )
 
 
-def _coco_frames(source: Path, pairs: dict[str, Paths], unread: Path | None) -> tuple[tuple[str, ...], list[Frame]]:
-    coco, thermal = read_coco(source), index(unread) if unread else {}
-    frames: dict[str, Frame] = {}
-    missing = []
-    for image, file_name in coco.file_names.items():
-        # Tools write names with any part of the path in front, and Windows with backslashes.
-        parts = PurePosixPath(file_name.replace("\\", "/").lstrip("/")).parts
-        keys = (key_of(PurePosixPath(*parts[start:])) for start in range(len(parts)))
-        if (key := next((key for key in keys if key in pairs), None)) is None:
-            missing.append(file_name)
-        elif key in frames:
-            raise InputError(f"{source} lists {pairs[key].main.name} twice: merge the two entries")
+def read_description(path: Path) -> tuple[Path, tuple[Layout]]:
+    """Its keys are `Layout`'s fields and `root`, the folder that paths start from: by default, its own."""
+    try:
+        given: dict[str, Any] = {"name": path.name, "visible": "", "thermal": "", **tomllib.loads(read_text(path))}
+    except tomllib.TOMLDecodeError as error:
+        raise InputError(f"{path} is not valid TOML ({error}): correct it") from error
+    kinds = get_type_hints(Layout) | {"root": str}
+    for key, value in given.items():
+        if key not in kinds:
+            raise InputError(f"{path}: there is no key '{key}'; choose from {', '.join(kinds)}")
+        if get_origin(kind := kinds[key]) is Literal:
+            fits, wanted = value in get_args(kind), f"one of {', '.join(get_args(kind))}"
+        elif key == "classes":
+            fits = isinstance(value, list) and all(isinstance(x, str) for x in value) and len({*value}) == len(value)
+            wanted = "a list of different names"
         else:
-            frames[key] = Frame(pairs[key], coco.labels[image], thermal.get(key))
-    _left_out(missing, f"frames of {source.name} have no image")
-    _left_out([paths.main for key, paths in pairs.items() if key not in frames], f"frames are not in {source.name}")
-    return coco.classes, list(frames.values())
-
-
-def _yolo_frames(root: Path, source: Path, pairs: dict[str, Paths]) -> tuple[tuple[str, ...], list[Frame]]:
-    names = find(root, "classes.txt", "labels/classes.txt") or find(source, "classes.txt")
-    classes = read_class_names(names) if names else ("person",)
-    files = index(source, {".txt"})
-    files.pop("classes", None)
-    if not files.keys() & pairs.keys():
-        return classes, []
-    _left_out([path for key, path in files.items() if key not in pairs], "label files have no image")
-    if bare := [paths.main for key, paths in pairs.items() if key not in files]:
-        _notice(bare, "frames have no label file and count as empty")
-    empty = Labels.from_rows([], relative=True)
-    return classes, [
-        Frame(paths, read_yolo(files[key], classes) if key in files else empty) for key, paths in pairs.items()
-    ]
-
-
-def _left_out(items: Sequence[object], reason: str) -> None:
-    if items:
-        _notice(items, f"{reason} and are left out")
-
-
-def _notice(items: Sequence[object], text: str) -> None:
-    listed = ", ".join(map(str, items[:10])) + ", ..." * (len(items) > 10)
-    warnings.warn(f"{len(items)} {text}: {listed}", InputNotice, stacklevel=1)
-
-
-def report_repairs(split: Split, repairs: Counter[str]) -> None:
-    if repairs:
-        dropped = f"{repairs['empty']} empty and {repairs['repeated']} repeated boxes dropped"
-        warnings.warn(f"{split.source}: {dropped}, {repairs['clipped']} clipped", InputNotice, stacklevel=1)
+            fits, wanted = isinstance(value, kind), {str: "text in quotes", bool: "true or false"}[kind]
+        if not fits:
+            raise InputError(f"{path}: {key} must be {wanted}, not {value!r}")
+    if not {"labels", "format"} <= given.keys() or not (given["visible"] or given["thermal"]):
+        raise InputError(f"{path} must give labels, format, and visible or thermal or both")
+    if not any(mark in given[key] for mark in ("{split}", "{role}") for key in ("visible", "thermal", "labels")):
+        raise InputError(f"{path} gives train and val the same files: put {{split}} in its paths")
+    root = path.parent / given.pop("root", "")
+    given["classes"] = tuple(given.get("classes", ()))
+    return root, (Layout(**given),)

@@ -1,13 +1,16 @@
 """Finding the images in folders, and pairing the views by name."""
 
+import os
+import posixpath
 import unicodedata
-from pathlib import Path, PurePath
+from collections.abc import Callable, Iterator
+from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
 from .errors import InputError
 
 IMAGE_SUFFIXES = {".jpg", ".jpeg", ".png", ".tif", ".tiff", ".bmp", ".webp"}
-VIEW_FOLDERS = {"visible": ("visible", "rgb"), "thermal": ("thermal", "ir", "infrared")}
+LITTER = {"Thumbs.db", "desktop.ini", "__MACOSX", "System Volume Information", "$RECYCLE.BIN"}
 
 
 class Paths(NamedTuple):
@@ -27,36 +30,48 @@ def fold(name: str) -> str:
     return unicodedata.normalize("NFC", name).casefold()
 
 
-def key_of(relative: PurePath) -> str:
+def key_of(relative: str) -> str:
     """What the files of one frame share: the path below their view's folder, less its suffix."""
-    return fold(relative.with_suffix("").as_posix())
+    return fold(posixpath.splitext(relative)[0])
 
 
-def find(root: Path, *candidates: str) -> Path | None:
-    """The first of the relative paths that exists under `root`, in any case."""
-    for candidate in candidates:
-        path: Path | None = root
-        for part in candidate.split("/"):
-            entries = sorted(path.iterdir()) if path and path.is_dir() else []
-            path = next((entry for entry in entries if fold(entry.name) == fold(part)), None)
-        if path:
-            return path
-    return None
+def find(root: Path, relative: str) -> Path | None:
+    """The path under `root`, in any case."""
+    for part in PurePosixPath(relative).parts:
+        if not (root / part).exists():
+            names = os.listdir(root) if root.is_dir() else []  # noqa: PTH208 - a folder may hold 100,000 files.
+            part = min((name for name in names if fold(name) == fold(part)), default=part)
+        root /= part
+    return root if root.exists() else None
+
+
+def walk(folder: Path, on_error: Callable[[OSError], object] | None = None) -> Iterator[tuple[Path, str, list[str]]]:
+    """Each folder once, with its path below `folder` and its files. Hidden ones and thumbnail caches are left out."""
+    seen = set()
+
+    def refuse(error: OSError) -> None:
+        raise error
+
+    for parent, folders, names in folder.walk(on_error=on_error or refuse, follow_symlinks=True):
+        if (real := parent.resolve()) in seen:
+            folders.clear()
+            continue
+        seen.add(real)
+        folders[:] = sorted(name for name in folders if not name.startswith(".") and name not in LITTER)
+        below = "".join(f"{part}/" for part in parent.relative_to(folder).parts)
+        yield parent, below, sorted(name for name in names if not name.startswith(".") and name not in LITTER)
 
 
 def index(folder: Path, suffixes: set[str] = IMAGE_SUFFIXES) -> dict[str, Path]:
-    """The files under `folder` by key, without hidden ones."""
+    """The files under `folder` by key."""
     files: dict[str, Path] = {}
-    for parent, folders, names in folder.walk(follow_symlinks=True):
-        folders[:] = [name for name in folders if not name.startswith(".")]
-        below = parent.relative_to(folder)
+    for parent, below, names in walk(folder):
         for name in names:
-            path = parent / name
-            if path.suffix.lower() in suffixes and not name.startswith("."):
-                other = files.setdefault(key_of(below / name), path)
-                if other != path:
+            if name[name.rfind(".") :].lower() in suffixes:
+                path = parent / name
+                if (other := files.setdefault(key_of(below + name), path)) is not path:
                     raise InputError(f"{other} and {path} are both taken for the same frame: move one away")
-    return dict(sorted(files.items()))
+    return files
 
 
 def pair_folders(visible: Path | None, thermal: Path | None) -> tuple[dict[str, Paths], list[Path]]:

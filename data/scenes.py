@@ -13,8 +13,8 @@ import numpy as np
 from PIL import Image
 
 from .files import write_json
-from .images import Pair
 from .labels import Labels
+from .pairs import Pair
 
 CLOTHES = np.array([(215, 40, 40), (40, 80, 220), (240, 200, 40), (245, 130, 30), (190, 60, 200), (30, 200, 220)])
 SKIN = np.array([(235, 190, 160), (190, 135, 95), (110, 70, 50)])
@@ -129,8 +129,9 @@ def flight(seed: tuple[int, ...], size: tuple[int, int], frames: int) -> Iterato
     """The frames of a camera that drifts over one scene, by up to `DRIFT` pixels a frame along each axis."""
     reach = DRIFT * (frames - 1)
     scene = generate(seed, (size[0] + reach, size[1] + reach))
-    ends = np.random.default_rng(seed).permutation([0, reach]), np.random.default_rng(seed).integers(reach + 1, size=2)
-    for corner in np.linspace(*np.transpose(ends), frames).round().astype(int):
+    rng = np.random.default_rng(seed)
+    start, end = np.c_[rng.permutation([0, reach]), rng.integers(reach + 1, size=2)]
+    for corner in np.linspace(start, end, frames).round().astype(int):
         views = (image and image.crop((*corner.tolist(), *(corner + size).tolist())) for image in scene.pair)
         people, decoys = (_within(boxes - np.tile(corner, 2), size) for boxes in (scene.people, scene.decoys))
         yield replace(scene, pair=Pair(*views), people=people, decoys=decoys)

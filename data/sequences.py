@@ -9,7 +9,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from PIL import Image, ImageFilter
 
 from .batches import prefetch
-from .layouts import Frame
+from .splits import Frame
 
 THUMBNAIL, REACH = (48, 36), 4
 SAME_SCENE = 0.7  # Across the 41 cuts in a split of HIT-UAV, the likeness reaches 0.63.

@@ -6,11 +6,10 @@ from typing import Any, NamedTuple, Protocol
 
 from ..data.batches import prefetch
 from ..data.labels import Labels
-from ..data.layouts import Example, Split, report_repairs
+from ..data.splits import Example, Split, report_repairs
 from ..infer.engine import SCORING
-from ..infer.predictor import Predictor
+from ..infer.predictor import Predictor, Ready
 from ..infer.terminal import tracked
-from ..infer.transfer import Prepared
 from .matching import Found, to_xywh
 from .protocols import ProtocolName
 from .scoring import score
@@ -27,16 +26,18 @@ class Searched(NamedTuple):
     found: list[Found]
 
 
-def evaluate(predictor: Predictor, split: Split, protocol: ProtocolName | None = None) -> dict[str, Any]:
-    """Scores under the layout's own protocol, unless one is named."""
+def evaluate(
+    predictor: Predictor, split: Split, protocol: ProtocolName | None = None
+) -> tuple[dict[str, Any], Split, Searched]:
+    """Scores under the layout's own protocol, unless one is named; the split in the model's classes; what was found."""
     split = split.with_classes(predictor.classes)
     searched, repairs = search(predictor, split.frames)
     report_repairs(split, repairs)
-    return score(*searched, split.classes, protocol or split.layout.protocol)
+    return score(*searched, split.classes, protocol or split.layout.protocol), split, searched
 
 
 def search(predictor: Predictor, frames: Sequence[Loadable]) -> tuple[Searched, Counter[str]]:
-    def load(frame: Loadable) -> tuple[tuple[Labels, Counter[str]], Prepared]:
+    def load(frame: Loadable) -> tuple[tuple[Labels, Counter[str]], Ready]:
         pair, labels, repairs = frame.load()
         return (labels, repairs), predictor.prepare(pair)
 
