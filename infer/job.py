@@ -1,111 +1,141 @@
-"""`predict`: from files and folders to detections.json and pictures."""
+"""`predict`: from a card, folders or files to a folder of results that accounts for every input."""
 
+import math
+import zlib
+from collections import Counter
 from collections.abc import Iterator
+from dataclasses import asdict
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-from ..data.batches import prefetch
+from ..data.cards import Card, Places, Shoot, read_card
 from ..data.errors import InputError
-from ..data.files import refuse_to_overwrite, write_json
-from ..data.images import Pair, read_pair
-from ..data.pairing import VIEW_FOLDERS, Paths, contents, find, pair_folders, require_folder
-from .pictures import draw
-from .predictor import Detections, Predictor
-from .terminal import complain, say, tracked
-from .transfer import Prepared
+from ..data.files import locked, refuse_to_overwrite
+from ..data.pairing import Paths, contents
+from ..data.pairs import read_capture
+from ..data.video import count_frames
+from . import journal, outputs
+from .journal import WHOLE, Journal
+from .predictor import Predictor
+from .searcher import FRAMES, PICTURES, VIDEOS, Record, Searcher, Settings
+from .terminal import complain, say
 
-RESULTS, PICTURES = FILES = ("detections.json", "pictures")
-
-
-class Loaded(NamedTuple):
-    paths: Paths
-    pair: Pair
-    prepared: Prepared
+JOURNAL = "journal.sqlite"
+FILES = (JOURNAL, FRAMES, PICTURES, VIDEOS, *outputs.FILES)
 
 
-def find_inputs(folder: Path | None, visible: Path | None, thermal: Path | None) -> Paths:
-    """Each view's file or folder, from the command's arguments."""
-    if bool(folder) == bool(visible or thermal):
-        raise InputError("name either one folder that holds the views, or --visible, --thermal or both")
-    if folder:
-        require_folder(folder)
-        visible, thermal = (find(folder, *VIEW_FOLDERS[view]) for view in Paths._fields)
-        if not (visible or thermal):
-            wanted = ", ".join(f"{name}/" for names in VIEW_FOLDERS.values() for name in names)
-            raise InputError(
-                f"{folder} holds none of {wanted} (found {contents(folder)}): "
-                "name each view's folder with --visible and --thermal"
-            )
-    for path in (visible, thermal):
-        if path and not path.exists():
-            raise InputError(f"{path} does not exist: check the path")
-    if visible and thermal and visible.is_dir() != thermal.is_dir():
-        raise InputError(f"one of {visible} and {thermal} is a folder: give two images or two folders")
-    return Paths(visible, thermal)
-
-
-def predict(detector: Predictor, inputs: Paths, out: Path, threshold: float | None, pictures: bool) -> dict[str, Any]:
-    limits = detector.limits(threshold)
-    refuse_to_overwrite(out, FILES)
-    used = detector.usable([view for view, path in inputs._asdict().items() if path])
-    inputs = Paths(*(path if view in used else None for view, path in inputs._asdict().items()))
-    root = inputs.main if inputs.main.is_dir() else inputs.main.parent
-    frames, orphans = pair_folders(*inputs) if inputs.main.is_dir() else ({"": inputs}, [])
-    if not frames:
-        cause = "no file name is in both folders" if orphans else "there are no images"
-        raise InputError(f"nothing to search in {' and '.join(str(path) for path in inputs if path)}: {cause}")
-    skipped: list[dict[str, str]] = []
-
-    def skip(path: Path, reason: str) -> None:
-        skipped.append({"path": str(path), "reason": reason})
-        complain("skipped", reason)
-
-    def load(paths: Paths) -> Loaded | tuple[Paths, InputError]:
-        try:
-            pair = read_pair(*paths)
-        except InputError as error:
-            return paths, error
-        return Loaded(paths, pair, detector.prepare(pair))
-
-    def readable() -> Iterator[tuple[Loaded, Prepared]]:
-        for frame in tracked(prefetch(load, frames.values()), len(frames), "searching"):
-            if isinstance(frame, Loaded):
-                yield frame, frame.prepared
-            elif len(frames) == 1:
-                raise frame[1]
-            else:
-                skip(frame[0].main, str(frame[1]))
-
-    def finish(result: tuple[Loaded, Detections]) -> dict[str, Any]:
-        frame, found = result
-        if pictures:
-            path = (out / PICTURES / frame.paths.main.relative_to(root)).with_suffix(".jpg")
-            path.parent.mkdir(parents=True, exist_ok=True)
-            draw(frame.pair, found).save(path, quality=92, subsampling=0)
-        return _entry(frame, found)
-
-    for orphan in orphans:
-        skip(orphan, f"{orphan} has no partner of the same name in the other view")
-    results = {"frames": list(prefetch(finish, detector.stream(readable(), len(frames), limits))), "skipped": skipped}
-    if not results["frames"]:
-        raise InputError(f"none of the {len(frames)} frames in {root} could be read: see the reasons above")
-    write_json(out / RESULTS, results)
-    total = sum(len(frame["detections"]) for frame in results["frames"])
-    found = f"{total} detections scoring {limits.threshold:.2f} or more"
-    say(f"{found} in {len(results['frames'])} frames, {len(skipped)} skipped: {out / RESULTS}")
-    if pictures:
-        say(f"Pictures are in {out / PICTURES}")
-    return results
-
-
-def _entry(frame: Loaded, found: Detections) -> dict[str, Any]:
-    rows = zip(found.labels, found.scores.tolist(), found.boxes.tolist(), strict=True)
-    return {
-        **{view: path and str(path) for view, path in frame.paths._asdict().items()},
-        "width": frame.pair.size[0],
-        "height": frame.pair.size[1],
-        "source": "image",
-        "detections": [
-            {"label": label, "score": score, "box": [round(x, 3) for x in box]} for label, score, box in rows
-        ],
+def predict(detector: Predictor, places: Places, out: Path, settings: Settings) -> dict[str, Any]:
+    _check(detector, places, out, settings)
+    card = read_card(places)
+    shoots = {_key(shoot): shoot for shoot in _searchable(card, detector, places)}
+    identity = asdict(settings) | {
+        "inputs": [(str(path.resolve()), view) for path, view in places],
+        "weights": [zlib.crc32(x.cpu().numpy().tobytes()) for x in detector.engine.model.state_dict().values()],
+        "calibration": detector.calibration and detector.calibration.matrix.tolist(),
+        "tile": detector.tile_scale,
     }
+    with locked(out), journal.opened(out / JOURNAL, identity) as known:
+        inputs = zlib.crc32(repr(list(shoots)).encode())
+        if (closed := known.get("closed")) and closed["inputs"] != inputs:
+            raise InputError(f"{out} holds an earlier run, of files that have changed: name a new folder with --out")
+        waiting = [(key, x) for key, x in shoots.items() if not (done := known.get(key)) or done["error"]]
+        if not closed and len(waiting) < len(shoots):
+            say(f"Going on: {len(shoots) - len(waiting)} of {len(shoots)} files were searched before")
+        total = sum(count_frames(x.paths.main) or 1000 if x.is_video else 1 for x in shoots.values())
+        searcher, results = Searcher(detector, known, out, settings, total), Results(known, shoots, card)
+        try:
+            searcher.stills([(key, x) for key, x in waiting if not x.is_video])
+            for key, shoot in waiting:
+                if shoot.is_video:
+                    searcher.video(key, shoot)
+        except KeyboardInterrupt:
+            if not closed:
+                outputs.write(out, results, settings.threshold, settings.pictures)
+                say(f"What was found so far is in {out}. The same command goes on from there.")
+            raise
+        figures = results.figures(settings.threshold)
+        if closed and closed["figures"] == figures:
+            say(f"{out} holds this job's results already, and is left as it is")
+            return figures
+        outputs.write(out, results, settings.threshold, settings.pictures)
+        if not figures["frames"]:
+            raise InputError(f"none of the {len(shoots)} files could be searched: see the reasons above")
+        known.put("closed", WHOLE, {"inputs": inputs, "figures": figures})
+    for reason, count in Counter(card.skipped.values()).items():
+        first = next(path for path, x in card.skipped.items() if x == reason)
+        complain("skipped", f"{first}{f' and {count - 1} more' * (count > 1)}: {reason}")
+    found = f"{figures['detections']} detections scoring {settings.threshold:.2f} or more"
+    say(
+        f"{found} in {figures['frames']} frames, {figures['skipped']} skipped: {out / outputs.FILES[settings.pictures]}"
+    )
+    say("An empty result does not clear an area: people under cover, cold or very small are missed.")
+    return figures
+
+
+class Results:
+    """The journal's records of this card, in its order."""
+
+    def __init__(self, known: Journal, shoots: dict[str, Shoot], card: Card) -> None:
+        self.known, self.shoots, self.card = known, shoots, card
+
+    def frames(self) -> Iterator[Record]:
+        for key, shoot in self.shoots.items():
+            paths = shoot.paths._replace(visible=None) if (self.known.get(key) or {}).get("unused") else shoot.paths
+            names = {"thermal": paths.thermal and str(paths.thermal), "visible": paths.visible and str(paths.visible)}
+            yield from (names | record for record in self.known.frames(key))
+
+    def skipped(self) -> list[dict[str, str]]:
+        reasons = dict(self.card.skipped)
+        for key, (paths, _) in self.shoots.items():
+            done = self.known.get(key) or {"error": "the job was stopped before it was finished", "unused": None}
+            begun = self.known.get(key, 0)
+            if done["error"]:
+                reasons[paths.main] = done["error"] + "; its frames up to there were searched" * bool(begun)
+            if paths.visible and paths.thermal and (done["unused"] or not begun):
+                reasons[paths.visible] = done["unused"] or "its thermal partner was not searched"
+        return [{"path": str(path), "reason": reason} for path, reason in sorted(reasons.items())]
+
+    def figures(self, threshold: float) -> dict[str, int]:
+        counts = Counter(sum(x["score"] >= threshold for x in frame["detections"]) for frame in self.frames())
+        found = sum(each * frames for each, frames in counts.items())
+        return {"frames": counts.total(), "detections": found, "skipped": len(self.skipped())}
+
+
+def _check(detector: Predictor, places: Places, out: Path, settings: Settings) -> None:
+    detector.limits(settings.threshold)
+    if settings.height is not None and not 1 <= settings.height <= 10_000:
+        raise InputError(f"--height is {settings.height}: give metres above the ground, from 1 to 10,000")
+    if not math.isfinite(settings.lag):
+        raise InputError(f"--lag is {settings.lag}: give seconds")
+    for place, _ in places:
+        if place.is_dir() and out.resolve().is_relative_to(place.resolve()):
+            raise InputError(f"{out} is inside {place}, which is never written to: name a folder elsewhere with --out")
+    if not (out / JOURNAL).exists():
+        refuse_to_overwrite(out, FILES)
+
+
+def _searchable(card: Card, detector: Predictor, places: Places) -> list[Shoot]:
+    """Visible pictures are searched alone only by weights for that view, or where there is nothing else."""
+    names = " and ".join(str(place) for place, _ in places)
+    if not card.shoots:
+        raise InputError(f"there is no image or video to search in {names} (found {contents(places[0][0])})")
+    used = detector.usable([view for view in Paths._fields if any(getattr(x.paths, view) for x in card.shoots)])
+    shoots = []
+    for shoot in card.shoots:
+        if getattr(shoot.paths, used[-1]):
+            shoots.append(shoot)
+        else:
+            card.skipped[shoot.paths.main] = f"it has no {used[-1]} partner"
+    if len(used) == 2 and not all(all(x.paths) for x in shoots):
+        detector.usable(["thermal"])
+    if len(shoots) == 1 and not places[0][0].is_dir() and not shoots[0].is_video:
+        # Files that were named one by one must be of use.
+        read_capture(
+            shoots[0].paths.visible if "visible" in used else None, shoots[0].paths.thermal, detector.calibration
+        )
+    return shoots
+
+
+def _key(shoot: Shoot) -> str:
+    """Changes with the files, so that nothing stale is kept."""
+    return ascii([shoot.relative, *((x.st_size, x.st_mtime_ns) for x in (path.stat() for path in shoot.paths if path))])

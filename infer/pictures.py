@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
-from ..data.images import Pair
+from ..data.pairs import Pair
 from .predictor import Detections
 from .terminal import printable
 
@@ -19,8 +20,10 @@ class Mark(NamedTuple):
     colour: str
 
 
-def draw(pair: Pair, found: Detections) -> Image.Image:
-    rows = zip(found.boxes.tolist(), found.scores, found.labels, found.class_ids, strict=True)
+def draw(pair: Pair, found: Detections, size: tuple[int, int] | None = None) -> Image.Image:
+    """`size` is that of the picture that the boxes are for, if not the pair's."""
+    boxes = found.boxes * np.tile(np.divide(pair.size, size or pair.size), 2)
+    rows = zip(boxes.tolist(), found.scores, found.labels, found.class_ids, strict=True)
     return draw_marks(
         pair, [Mark(box, f"{name} {score:.2f}", COLOURS[i % len(COLOURS)]) for box, score, name, i in rows]
     )
@@ -34,7 +37,7 @@ def draw_marks(pair: Pair, marks: Sequence[Mark]) -> Image.Image:
     font = ImageFont.load_default(12)
     sheet = Image.new("RGB", ((width + GAP) * len(views) - GAP, height), "white")
     for number, view in enumerate(views):
-        panel = view.resize((width, height), Image.Resampling.BICUBIC).convert("RGB")
+        panel = view.resize((width, height), Image.Resampling.BILINEAR).convert("RGB")
         pen = ImageDraw.Draw(panel)
         for box, label, colour in marks:
             x1, y1, x2, y2 = (side * scale + gap for side, gap in zip(box, (-2, -2, 1, 1), strict=True))

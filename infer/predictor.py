@@ -4,15 +4,19 @@ import threading
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import batched, chain, pairwise
-from typing import overload
+from itertools import batched, chain, groupby, pairwise
+from typing import NamedTuple, overload
 
 import numpy as np
 import torch
+from PIL.Image import Resampling
 
 from ..data.batches import prefetch
 from ..data.errors import InputError, InputNotice
-from ..data.images import Pair, Source, read_pair
+from ..data.images import Source
+from ..data.pairs import Pair, read_capture
+from ..data.registration import Calibration
+from . import tiles
 from .engine import Engine, Limits
 from .transfer import Download, Prepared, Uploader
 
@@ -31,6 +35,18 @@ class Detections:
     def __len__(self) -> int:
         return len(self.scores)
 
+    def above(self, threshold: float) -> "Detections":
+        count = int((self.scores.astype(float) >= threshold).sum())
+        return Detections(self.boxes[:count], self.scores[:count], self.labels[:count], self.class_ids[:count])
+
+
+class Ready(NamedTuple):
+    """A frame after the host's share of the work on it."""
+
+    parts: list[Prepared]
+    tiling: tiles.Tiling
+    size: tuple[int, int]  # The width and height that its boxes are wanted for.
+
 
 def batch_size(device: torch.device, size: tuple[int, int]) -> int:
     """On a GPU, 16 frames of 640x512 for each 16 GB, and no more than 16."""
@@ -41,7 +57,15 @@ def batch_size(device: torch.device, size: tuple[int, int]) -> int:
 
 
 class Predictor:
-    def __init__(self, engine: Engine, max_scale: float = 1.0, threshold: float | None = None) -> None:
+    def __init__(
+        self,
+        engine: Engine,
+        max_scale: float = 1.0,
+        threshold: float | None = None,
+        tile_scale: float | None = None,
+        calibration: Calibration | None = None,
+    ) -> None:
+        self.tile_scale, self.calibration = tile_scale, calibration
         self.threshold = THRESHOLD if threshold is None else threshold
         self.engine, self.config = engine, engine.model.config
         self.uploader = Uploader(engine.speed.device, self.config.size, max_scale)
@@ -83,10 +107,11 @@ class Predictor:
         count = lengths.pop()
         columns = {view: x if isinstance(x, list | tuple) else [x] for view, x in given.items() if view in used}
 
-        def load(index: int) -> tuple[int, Prepared]:
+        def load(index: int) -> tuple[int, Ready]:
+            colour, heat = (columns[view][index] if view in columns else None for view in Pair._fields)
             if any(column[index] is None for column in columns.values()):
                 raise InputError(f"frame {index} lacks a view that the others have: search it in a call of its own")
-            return index, self.prepare(read_pair(*(columns[v][index] if v in columns else None for v in Pair._fields)))
+            return index, self.prepare(*read_capture(colour, heat, self.calibration)[:2])
 
         frames = [load(0)] if count is None else prefetch(load, range(count))
         results = [found for _, found in self.stream(frames, count or 1, limits)]
@@ -108,23 +133,43 @@ class Predictor:
             warnings.warn(text, InputNotice, stacklevel=3)
         return used
 
-    def prepare(self, pair: Pair) -> Prepared:
-        """The host's share of the work on a frame. Any thread may do it."""
-        return self.uploader.prepare(pair)
+    def prepare(self, pair: Pair, size: tuple[int, int] | None = None) -> Ready:
+        """Any thread may do this. Boxes will be for a picture of `size`: by default, the pair's."""
+        tiling = tiles.plan(pair.size, self.config.size, self.tile_scale)
+        used = Pair(*(image if view in self.config.views else None for view, image in pair._asdict().items()))
+        if used.size != pair.size:
+            used = used._replace(visible=used.main.resize(pair.size, Resampling.BILINEAR))
+        parts = [self.uploader.prepare(tiles.cut(used, window)) for window in tiling.windows.tolist()]
+        return Ready(parts, tiling, size or pair.size)
 
     def stream[T](
-        self, frames: Iterable[tuple[T, Prepared]], count: int, limits: Limits
+        self, frames: Iterable[tuple[T, Ready]], count: int, limits: Limits
     ) -> Iterator[tuple[T, Detections]]:
-        """Each frame's tag with its detections, in order. A GPU works on a batch while the one before is handed out."""
-        # A short batch is filled up, so that no job builds more than one shape.
+        """Each frame's tag with its detections, in order."""
+        parts = (((tag, frame), part) for tag, frame in frames for part in frame.parts)
+        found: list[np.ndarray] = []
+        for ((tag, frame), part), rows in self._search(parts, count, limits):
+            corner = frame.tiling.windows[len(found), :2]
+            boxes = rows[:, :4] / np.tile(part.extent, 2) * np.tile(part.size, 2) + np.tile(corner, 2)
+            found.append(np.c_[boxes, rows[:, 4:]])
+            if len(found) == len(frame.parts):
+                rows, found = tiles.join(frame.tiling, found, self.config.nms_iou)[: limits.per_frame], []
+                boxes = rows[:, :4] / np.tile(frame.parts[0].size, 2) * np.tile(frame.size, 2)
+                scores, ids = rows[:, 4].astype(np.float32), rows[:, 5].astype(np.int64)
+                yield tag, Detections(boxes.astype(np.float32), scores, [self.classes[i] for i in ids], ids)
+
+    def _search[T](
+        self, parts: Iterable[tuple[T, Prepared]], count: int, limits: Limits
+    ) -> Iterator[tuple[tuple[T, Prepared], np.ndarray]]:
+        """A GPU works on a batch while the one before is handed out."""
+        # A short batch is filled up, so that a job builds one shape for each set of views.
         size = self.batch if count > self.batch // 4 else 1
-        started = ((batch, self._start([x for _, x in batch], size, count, limits)) for batch in batched(frames, size))
-        for current, _ in pairwise(chain(started, [None])):
-            assert current is not None
-            for (tag, frame), rows in zip(current[0], current[1].wait(), strict=False):
-                boxes = (rows[:, :4] / np.tile(frame.extent, 2) * np.tile(frame.size, 2)).astype(np.float32)
-                ids = rows[:, 5].astype(np.int64)
-                yield tag, Detections(boxes, rows[:, 4].copy(), [self.classes[i] for i in ids], ids)
+        batches = (x for _, alike in groupby(parts, lambda part: list(part[1].views)) for x in batched(alike, size))
+        started = ((batch, self._start([x for _, x in batch], size, count, limits)) for batch in batches)
+        if self.engine.speed.device.type == "cuda":
+            started = (current for current, _ in pairwise(chain(started, [None])) if current)
+        for batch, download in started:
+            yield from zip(batch, download.wait(), strict=False)
 
     def _start(self, frames: list[Prepared], size: int, count: int, limits: Limits) -> Download:
         with self.lock:

@@ -12,7 +12,9 @@ errors = Console(markup=False, highlight=False, emoji=False, stderr=True)
 
 
 def printable(text: object) -> str:
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in str(text))
+    if (text := str(text)).isprintable():
+        return text
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
 def say(text: str) -> None:
@@ -48,4 +50,4 @@ def progress() -> Progress:
 
 def tracked[T](items: Iterable[T], total: int, description: str) -> Iterable[T]:
     with progress() as bar:
-        yield from bar.track(items, total, description=description)
+        yield from bar.track(items, total or None, description=description)

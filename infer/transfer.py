@@ -10,7 +10,7 @@ from PIL.Image import Image, Resampling
 from torch import Tensor
 
 from ..data.batches import Frames, fitted
-from ..data.images import Pair
+from ..data.pairs import Pair
 from ..kernels import Kept
 
 MAX_PINNED = 1920 * 1200  # Pixels. Larger pictures are shrunk on the host, since dozens are in flight.
