@@ -18,7 +18,7 @@ EXTRA = {"tiny": ("AP25", "AP50_tiny", "AP50_small"), "coco": ("AP",)}
 
 
 def ablation(study: Study, names: Sequence[str], plan: Plan) -> dict[str, Any]:
-    device, findings = environment(plan.device)["device"], {}
+    device, findings = environment(plan.device)["device"], dict[str, Any]()
     for name in names or TABLES:
         title, rows = TABLES[name].title, []
         for label, (model, published) in TABLES[name].rows.items():

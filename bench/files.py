@@ -8,12 +8,14 @@ from pathlib import Path
 from typing import Any
 
 from ..data.batches import prefetch
-from ..data.images import read_pair
+from ..data.cards import find_inputs
 from ..data.pairing import Paths, pair_folders
+from ..data.pairs import read_pair
 from ..data.scenes import generate
 from ..infer.engine import Engine, Limits
 from ..infer.job import predict
 from ..infer.predictor import Predictor
+from ..infer.searcher import Settings
 from ..infer.terminal import console
 from .timing import Plan, Row, interleaved, wall_time
 
@@ -26,7 +28,9 @@ def file_row(engine: Engine, plan: Plan) -> Row:
     detector, config = Predictor(engine), engine.model.config
     with tempfile.TemporaryDirectory() as folder:
         pairs = [generate(seed, config.size).pair for seed in range(SCENES)]
-        batch = detector.uploader([detector.prepare(pairs[i % SCENES]) for i in range(detector.batch)], detector.batch)
+        batch = detector.uploader(
+            [detector.uploader.prepare(pairs[i % SCENES]) for i in range(detector.batch)], detector.batch
+        )
         limits = Limits(engine.dense(batch).scores.flatten(1).topk(PEOPLE).values[:, -1].median().item())
         engine.search(batch, limits)
         with plan.alone():
@@ -41,8 +45,9 @@ def file_row(engine: Engine, plan: Plan) -> Row:
                 else:
                     (place / f"{index}.jpg").hardlink_to(place / f"{index % SCENES}.jpg")
         paths, runs = pair_folders(*inputs)[0].values(), count()
+        places, settings = find_inputs(None, *inputs), Settings(limits.threshold, pictures=False)
         calls: dict[str, Callable[[], Any]] = {
-            "files": lambda: predict(detector, inputs, Path(folder, str(next(runs))), limits.threshold, False),
+            "files": lambda: predict(detector, places, Path(folder, str(next(runs))), settings),
             "decoding": lambda: deque(prefetch(lambda x: detector.prepare(read_pair(*x)), paths), 0),
             "network": lambda: deque((engine.search(batch, limits) for _ in range(batches)), 0),
         }

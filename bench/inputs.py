@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from ..data.batches import Frames, Targets, stack_frames, stack_targets, to_device
-from ..data.images import Pair
+from ..data.pairs import Pair
 from ..data.scenes import generate
 from ..infer.engine import SCORING
 from ..model.config import ModelConfig
@@ -53,14 +53,14 @@ def scene_batches(config: ModelConfig, batch: int, count: int, device: torch.dev
 
 
 @torch.no_grad()
-def random_model(config: ModelConfig) -> Detector:
+def random_model(config: ModelConfig, frames: Frames | None = None) -> Detector:
     """Random weights that behave as trained ones do: no branch is zero, logits spread by 1, and hundreds pass."""
     torch.manual_seed(0)
     model = Detector(config)
     for name, parameter in model.named_parameters():
         if name.endswith("weight") and not parameter.any():
             nn.init.normal_(parameter, *((0.2, 0.02) if parameter.ndim == 1 else (0, 0.02)))
-    frames = random_frames(config, 1, torch.device("cpu"))
+    frames = frames or random_frames(config, 1, torch.device("cpu"))
     model.head.classify.weight /= model.eval()(frames).head.logits.std()
     logits = model(frames).head.logits.flatten()
     passing = logits.topk(min(CANDIDATES, len(logits) // 10)).values[-1]

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from ..data.batches import Frames, Targets, prefetch, stack_targets, to_device
 from ..data.files import write_atomically
-from ..data.layouts import Example, Frame
+from ..data.splits import Example, Frame
 from ..infer.predictor import Predictor
 from ..infer.terminal import tracked
 from ..kernels.dct_pool import BLOCK, basis_and_radius

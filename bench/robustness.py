@@ -9,8 +9,8 @@ from PIL import Image
 
 from ..data.batches import fit_scale
 from ..data.errors import InputError
-from ..data.layouts import Example, Frame
 from ..data.sequences import sequences
+from ..data.splits import Example, Frame
 from ..eval.evaluate import Loadable, search
 from ..eval.scoring import score
 from ..infer.predictor import Predictor
@@ -37,7 +37,7 @@ class Moved(NamedTuple):
         visible = example.pair.visible
         assert visible is not None
         distance, heading = self.distance / fit_scale(visible.size, self.size), self.number * GOLDEN_ANGLE
-        step = distance * math.cos(heading), distance * math.sin(heading)
+        step: Any = distance * math.cos(heading), distance * math.sin(heading)
         visible = visible.rotate(self.degrees * (-1) ** self.number, Image.Resampling.BILINEAR, translate=step)
         return example._replace(pair=example.pair._replace(visible=visible))
 

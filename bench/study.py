@@ -9,7 +9,7 @@ from typing import Any
 from ..data.errors import InputError
 from ..data.files import locked, read_json, refuse_to_overwrite, write_json
 from ..data.labels import fold_class
-from ..data.layouts import Split
+from ..data.splits import Split
 from ..infer.engine import Engine
 from ..infer.predictor import Predictor
 from ..infer.terminal import say
@@ -66,7 +66,7 @@ class Study:
     def predictor(self, model: str, seed: int) -> Predictor:
         weights = load_weights(self.trained(model, seed) / run.LAST)
         speed = choose_speed(self.options.device, self.options.precision, compile=False)
-        return Predictor(Engine(weights.model, speed), weights.max_scale)
+        return Predictor(Engine(weights.model, speed), weights.max_scale, tile_scale=weights.min_scale)
 
 
 def require_known(tables: Sequence[str], models: Sequence[str]) -> None:

@@ -12,8 +12,8 @@ from typing import Any
 import torch
 
 from ..data.batches import Frames, Targets
-from ..data.layouts import open_split
 from ..data.scenes import write_scenes
+from ..data.splits import open_split
 from ..model.config import ModelConfig
 from ..model.detector import Detector
 from ..model.speed import Speed
@@ -63,7 +63,7 @@ def _scene_loader(config: ModelConfig, batch: int, device: torch.device) -> Load
     return loader
 
 
-def _waiting_share(trainer: Trainer, step: Callable[[], None], loader: Loader, steps: int, plan: Plan) -> float:
+def _waiting_share(trainer: Trainer, step: Callable[[], Any], loader: Loader, steps: int, plan: Plan) -> float:
     """The share of the time that goes when batches come from the loader's cache, and are copied and augmented."""
     batches = loader.batches(0, steps + 1)
     next(batches)  # Its threads start once in an epoch.

@@ -135,11 +135,13 @@ class Detector(nn.Module):
         self.fusion = nn.ModuleList(Fusion(config, level, head.coding) for level in fused)
         self.head = head
 
-    def freeze(self, pretrained: bool) -> None:
+    def freeze(self, pretrained: bool, learn_statistics: bool = False) -> None:
         """Before training: pretrained backbones keep their statistics, and the visible one its first stage."""
         for view, stream in self.streams.items():
             assert isinstance(stream, Stream)
-            stream.backbone.freeze(statistics=pretrained, stem=pretrained and view == "visible")
+            stream.backbone.freeze(
+                statistics=pretrained and not learn_statistics, stem=pretrained and view == "visible"
+            )
 
     def forward(self, frames: Frames) -> Output:
         canvases = {"visible": frames.visible, "thermal": frames.thermal}

@@ -118,8 +118,10 @@ def losses(
     """The weighted terms, whose sum is the loss (QA²FDet Eq. 23, COXNet Eq. 11)."""
     head, grid, coding = output.head, output.grid, CODINGS[config.head]
     match = assign(head, grid, targets, config.assignment, warming_up)
-    binned = isinstance(coding, Distributions)
-    terms = generalised_focal(head, match, grid, coding) if binned else focal_and_giou(head, match)
+    if isinstance(coding, Distributions):
+        terms = generalised_focal(head, match, grid, coding)
+    else:
+        terms = focal_and_giou(head, match)
     if head.quality is not None:
         target = centerness_target(grid.centres, match.boxes)
         error = F.binary_cross_entropy_with_logits(head.quality[..., 0], target, reduction="none")

@@ -12,6 +12,7 @@ from .detector import Detector
 
 FORMAT_VERSION = 1
 KEY = "rgbtdet"
+STARTER = Path(__file__).with_name("starter.safetensors")
 
 
 class Weights(NamedTuple):
@@ -19,6 +20,7 @@ class Weights(NamedTuple):
     max_scale: float  # The most that training enlarged a frame; at least 1.
     training: dict[str, Any]  # How the weights came about. Nothing depends on it.
     threshold: float | None = None  # The score with the best F1 in validation, if anything was found there.
+    min_scale: float = 1.0  # The most that training reduced a frame; at most 1. Larger frames are tiled at this.
 
 
 def save_weights(path: Path, weights: Weights) -> None:
@@ -28,6 +30,7 @@ def save_weights(path: Path, weights: Weights) -> None:
         "format_version": FORMAT_VERSION,
         "config": asdict(weights.model.config),
         "max_scale": weights.max_scale,
+        "min_scale": weights.min_scale,
         "training": weights.training,
         "threshold": weights.threshold,
     }
@@ -42,8 +45,9 @@ def load_weights(path: Path) -> Weights:
         fields: dict[str, Any] = {k: tuple(v) if isinstance(v, list) else v for k, v in header["config"].items()}
         model = Detector(ModelConfig(**fields))
         model.load_state_dict(tensors)
-        weights = Weights(model.eval(), float(header["max_scale"]), dict(header["training"]), header.get("threshold"))
-        possible = 1 <= weights.max_scale < math.inf and 0 <= (weights.threshold or 0) <= 1
+        low, high, threshold = float(header.get("min_scale", 1)), float(header["max_scale"]), header.get("threshold")
+        weights = Weights(model.eval(), high, dict(header["training"]), threshold, low)
+        possible = 0 < low <= 1 <= high < math.inf and 0 <= (threshold or 0) <= 1
     except InputError as error:
         raise InputError(f"{path} cannot be loaded: {error}") from error
     except (AttributeError, KeyError, RuntimeError, TypeError, ValueError) as error:

@@ -1,7 +1,7 @@
 """Find tiny people in paired visible and thermal drone images.
 
->>> detector = rgbtdet.load("best.safetensors")
->>> found = detector(visible="a.jpg", thermal="b.jpg")
+>>> detector = rgbtdet.load()  # Or rgbtdet.load("best.safetensors"), which may take visible= too.
+>>> found = detector(thermal="b.jpg")
 >>> found.boxes, found.scores, found.labels
 """
 
@@ -21,18 +21,27 @@ __all__ = ["InputError", "InputNotice", "load"]
 
 
 def load(
-    weights: str | os.PathLike[str], *, device: str = "auto", precision: Precision = "auto", compile: bool | None = None
+    weights: str | os.PathLike[str] | None = None,
+    *,
+    device: str = "auto",
+    precision: Precision = "auto",
+    compile: bool | None = None,
+    calibration: str | os.PathLike[str] | None = None,
+    tile: bool = True,
 ) -> Predictor:
-    """The detector in a weights file, ready to be called on images.
+    """The detector in a weights file, ready to be called on images. By default, the thermal-only starter weights.
 
-    By default it runs on a GPU if there is one, and in bfloat16 where that is native. It pauses to compile once it
-    has enough frames to repay that. `compile=True` does so in the first call, and `compile=False` never.
+    It runs on a GPU if there is one, and in bfloat16 where that is native. It pauses to compile once it has enough
+    frames to repay that: `compile=True` does so in the first call, and `compile=False` never. `calibration` is a
+    file from `rgbtdet calibrate`. Without `tile`, a large frame is shrunk to the model's input.
     """
+    from rgbtdet.data.registration import load_calibration
     from rgbtdet.infer.fast import FastEngine
     from rgbtdet.infer.predictor import Predictor
     from rgbtdet.model.speed import choose_speed
-    from rgbtdet.model.weights import load_weights
+    from rgbtdet.model.weights import STARTER, load_weights
 
     speed = choose_speed(device, precision)
-    model, max_scale, _, threshold = load_weights(Path(weights))
-    return Predictor(FastEngine(model, speed, compile), max_scale, threshold)
+    cameras = None if calibration is None else load_calibration(Path(calibration))
+    model, max_scale, _, threshold, min_scale = load_weights(STARTER if weights is None else Path(weights))
+    return Predictor(FastEngine(model, speed, compile), max_scale, threshold, min_scale if tile else None, cameras)

@@ -17,10 +17,13 @@ from rgbtdet.infer.terminal import complain
 
 COMMANDS: dict[str, Any] = {
     "demo": commands.Demo,
+    "predict": commands.Predict,
+    "calibrate": commands.Calibrate,
+    "export": commands.Export,
+    "check": commands.Check,
     "train": commands.Train,
     "eval": commands.Eval,
     "score": commands.Score,
-    "predict": commands.Predict,
     "info": commands.Info,
     "doctor": commands.Doctor,
     "bench": commands.Bench,

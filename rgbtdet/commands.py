@@ -3,15 +3,18 @@
 import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from tyro.conf import Positional
 
 import rgbtdet
 from rgbtdet.data.errors import InputError
-from rgbtdet.data.files import write_json
+from rgbtdet.data.files import new_folder, refuse_to_overwrite, write_json
 from rgbtdet.model.config import Modality, ModelConfig, Precision, preset
 from rgbtdet.train.options import RecipeName, TrainOptions
+
+if TYPE_CHECKING:
+    from rgbtdet.infer.predictor import Predictor
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,10 +30,16 @@ class Reporting:
         figures = self.report()
         if self.json:
             write_json(self.json, figures)
+        if failure := self.failure(figures):
+            raise InputError(failure)
 
     def report(self) -> dict[str, Any]:
         """Do the work, show the figures and return them."""
         raise NotImplementedError
+
+    def failure(self, figures: dict[str, Any]) -> str | None:
+        """What, in the figures, makes the command end in an error."""
+        return None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,8 +52,28 @@ class OnDevice:
 
 @dataclass(frozen=True, kw_only=True)
 class Searching(OnDevice):
+    weights: Path | None = None
+    """From `rgbtdet train`. By default the starter weights, which use the thermal view alone."""
+    calibration: Path | None = None
+    """From `rgbtdet calibrate`. By default, views are registered by their cameras' focal lengths."""
+    tile: bool = True
+    """Search frames that are much larger than the model's input in tiles."""
     compile: bool | None = None
     """Use torch.compile. By default, where there are enough frames to repay its minutes."""
+
+    def detector(self) -> "Predictor":
+        flags = {name: getattr(self, name) for name in ("device", "precision", "compile", "calibration", "tile")}
+        return rgbtdet.load(self.weights, **flags)
+
+
+@dataclass(frozen=True, kw_only=True)
+class OfFiles:
+    folder: Positional[Path | None] = None
+    """A drone's card, or any folder of pictures and videos. Views are paired by DJI's names or by their folders."""
+    visible: Path | None = None
+    """A picture, a video, or a folder of them."""
+    thermal: Path | None = None
+    """The same for the thermal view. Two folders are paired by file name."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -93,11 +122,12 @@ class Train(TrainOptions, Reporting):
 
 @dataclass(frozen=True, kw_only=True)
 class Eval(Reporting, Searching):
-    """Score weights on a split of a data set."""
+    """Score weights on a split of a data set, and save the detections in COCO's form."""
 
     data: Path
-    """A data set in RGBTDronePerson's or VTSaR's layout."""
-    weights: Path
+    """A data set's folder, as downloaded, or a .toml file that describes one."""
+    out: Path | None = None
+    """For the detections. By default runs/eval, or the next free name after it."""
     split: str = "val"
     protocol: Literal["tiny", "coco"] | None = None
     """By default, the layout's own."""
@@ -105,15 +135,20 @@ class Eval(Reporting, Searching):
     """The views to use. By default, those that the weights were trained on."""
 
     def report(self) -> dict[str, Any]:
-        from rgbtdet.data.layouts import open_split
+        from rgbtdet.data.splits import open_split
+        from rgbtdet.eval import coco_out
         from rgbtdet.eval.evaluate import evaluate
         from rgbtdet.eval.report import show_scores
+        from rgbtdet.infer.terminal import say
 
-        detector = rgbtdet.load(self.weights, device=self.device, precision=self.precision, compile=self.compile)
+        refuse_to_overwrite(self.out or new_folder("eval"), coco_out.FILES)
+        detector = self.detector()
         views = detector.usable(ModelConfig(modality=self.modality or detector.config.modality).views)
-        split = open_split(self.data, self.split, views)
-        scores = evaluate(detector, split, self.protocol)
+        split = open_split(self.data, self.split, views, detector.calibration)
+        scores, split, searched = evaluate(detector, split, self.protocol)
         show_scores(f"{len(split.frames)} frames of {self.split}, {self.protocol or split.layout.protocol}", scores)
+        coco_out.write_coco(out := self.out or new_folder("eval"), split, searched)
+        say(f"Detections in COCO's form are in {out / coco_out.DETECTIONS}")
         return scores
 
 
@@ -135,28 +170,86 @@ class Score(Reporting):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Predict(Reporting, Searching):
-    """Search images, and write detections.json and a picture of each frame with its boxes."""
+class Predict(Reporting, Searching, OfFiles):
+    """Search pictures and videos, and write a report, tables and maps. The same command goes on after a stop."""
 
-    folder: Positional[Path | None] = None
-    """A folder that holds visible/ and thermal/ (or rgb/ and ir/)."""
-    visible: Path | None = None
-    """An image, or a folder of them."""
-    thermal: Path | None = None
-    """An image, or a folder of them. Folders are paired by file name."""
-    weights: Path
     out: Path
     threshold: float | None = None
     """The lowest score that is reported. By default, the one with the best F1 when the weights were validated."""
+    height: float | None = None
+    """The drone's metres above the ground, for files with no rangefinder. By default, those above take-off."""
+    lag: float = 0.0
+    """Seconds by which a visible video begins after its thermal one."""
     pictures: bool = True
-    """Draw each frame."""
+    """Write the report, its frames, and pictures and videos with boxes."""
 
     def report(self) -> dict[str, Any]:
-        from rgbtdet.infer.job import find_inputs, predict
+        from rgbtdet.data.cards import find_inputs
+        from rgbtdet.infer.job import predict
+        from rgbtdet.infer.searcher import Settings
 
-        inputs = find_inputs(self.folder, self.visible, self.thermal)
-        detector = rgbtdet.load(self.weights, device=self.device, precision=self.precision, compile=self.compile)
-        return predict(detector, inputs, self.out, self.threshold, self.pictures)
+        inputs, detector = find_inputs(self.folder, self.visible, self.thermal), self.detector()
+        settings = Settings(detector.limits(self.threshold).threshold, self.height, self.lag, self.pictures)
+        return predict(detector, inputs, self.out, settings)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Calibrate(Reporting, OfFiles):
+    """Find how the visible view lies on the thermal one, from a few pairs."""
+
+    out: Path
+    """A folder for calibration.json and an overlay to look at."""
+
+    def report(self) -> dict[str, Any]:
+        from rgbtdet.data.cards import find_inputs, read_card
+        from rgbtdet.infer.calibrate import calibrate
+
+        return calibrate(read_card(find_inputs(self.folder, self.visible, self.thermal)), self.out)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Export(Reporting):
+    """Write a detector as an ONNX file, from uint8 frames to boxes."""
+
+    out: Path
+    """The .onnx file."""
+    weights: Path | None = None
+    """By default, the starter weights."""
+    size: tuple[int, int] | None = None
+    """Width and height of the frames, which the graph does not resize. By default, the model's input."""
+    threshold: float | None = None
+    """By default, the weights' own."""
+
+    def report(self) -> dict[str, Any]:
+        from rgbtdet.infer.export import export
+        from rgbtdet.infer.terminal import say
+
+        detector = rgbtdet.load(self.weights, device="cpu", precision="fp32")
+        figures = export(detector.engine.model, self.out, detector.limits(self.threshold).threshold, self.size)
+        say(f"Wrote {self.out}, for {' and '.join(figures['views'])} frames of {'x'.join(map(str, figures['size']))}")
+        return figures
+
+
+@dataclass(frozen=True, kw_only=True)
+class Check(Reporting):
+    """Read a whole data set, and show what it holds and what is wrong with it."""
+
+    data: Positional[Path]
+    """A data set's folder, as downloaded, or a .toml file that describes one."""
+    out: Path | None = None
+    """For the contact sheets. By default runs/check, or the next free name after it."""
+    calibration: Path | None = None
+
+    def report(self) -> dict[str, Any]:
+        from rgbtdet.data.registration import load_calibration
+        from rgbtdet.train.check import check
+
+        cameras = load_calibration(self.calibration) if self.calibration else None
+        return check(self.data, self.out or new_folder("check"), cameras)
+
+    def failure(self, figures: dict[str, Any]) -> str | None:
+        broken = sum(len(split["broken"]) for split in figures["splits"].values())
+        return f"{broken} frames cannot be read, which would stop a training: see above" if broken else None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -179,12 +272,11 @@ class Doctor(Reporting):
         _interpret_without_gpu()
         from rgbtdet.bench.doctor import doctor
 
-        figures = doctor()
-        if failed := [row["name"] for row in figures["kernels"] if row["ok"] is False]:
-            if self.json:
-                write_json(self.json, figures)
-            raise InputError(f"{', '.join(failed)} failed the check: use --device cpu, and report the table above")
-        return figures
+        return doctor()
+
+    def failure(self, figures: dict[str, Any]) -> str | None:
+        failed = ", ".join(row["name"] for row in figures["kernels"] if row["ok"] is False)
+        return failed and f"{failed} failed the check: use --device cpu, and report the table above"
 
 
 @dataclass(frozen=True, kw_only=True)

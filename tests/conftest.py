@@ -36,20 +36,23 @@ def scenes(tmp_path_factory):
 @pytest.fixture(scope="session")
 def weights(tmp_path_factory):
     """Random weights of a small hybrid, under which some cells score above 0.05."""
-    from rgbtdet.bench.inputs import random_model
+    from rgbtdet.bench.inputs import random_model, scene_batches
     from rgbtdet.model.weights import Weights, save_weights
 
-    from helpers import small
+    from helpers import CPU, small
 
     path = tmp_path_factory.mktemp("weights") / "best.safetensors"
-    save_weights(path, Weights(random_model(small("hybrid")), 1.0, {}))
+    [(frames, _)] = scene_batches(small("hybrid"), 1, 1, CPU)
+    save_weights(path, Weights(random_model(small("hybrid"), frames), 1.0, {}))
     return path
 
 
 @pytest.fixture
-def cli(capsys):
+def cli(capsys, monkeypatch, tmp_path_factory):
     """Run a command in this process, and return its exit status, output and error output."""
     from rgbtdet.cli import main
+
+    monkeypatch.chdir(tmp_path_factory.mktemp("cwd"))
 
     def run(*arguments):
         status = 0

@@ -1,6 +1,7 @@
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import torch
 
 from rgbtdet.bench.cases import TOLERANCE, Case, kernel_error
@@ -44,3 +45,13 @@ def relaid(case, layout):
 def grid_of(sizes):
     """A grid from each stride's rows and columns."""
     return Grid([torch.zeros(size) for size in sizes.values()], list(sizes))
+
+
+def altered(content, count, within=None):
+    """Seeded copies that are cut short, or have a few bytes changed among the first `within`."""
+    rng = np.random.default_rng(0)
+    for _ in range(count):
+        changed = np.frombuffer(content, np.uint8).copy()
+        places = rng.integers(within or len(content), size=rng.integers(1, 4))
+        changed[places] = rng.integers(256, size=len(places)) if rng.random() < 0.5 else rng.permuted(changed)[places]
+        yield content[: rng.integers(len(content))] if rng.random() < 0.2 else changed.tobytes()

@@ -41,7 +41,12 @@ def test_help_and_scoring_do_not_import_torch():
         ("eval --data {scenes} --weights {weights} --split test", "no 'test' split"),
         ("eval --data {scenes} --weights {weights} --json {weights}", "one of this command's inputs"),
         ("predict {tmp}/none --weights {weights} --out {tmp}/out", "none does not exist"),
-        ("predict {tmp} --weights {weights} --out {tmp}/out", "holds none of visible/"),
+        ("predict {tmp} --weights {weights} --out {tmp}/out", "is never written to"),
+        ("predict {scenes}/val --weights {weights} --out {tmp}/out --height -3", "--height is -3"),
+        ("predict {scenes}/val --weights {weights} --out {tmp}/out --calibration {tmp}/text.jpg", "not valid JSON"),
+        ("export --weights {weights} --out {tmp}/text.jpg", "text.jpg exists"),
+        ("check {tmp}", "Found text.jpg"),
+        ("study ablation --data {scenes} --out {tmp}/out --tables 4", "no table '4'"),
         ("predict {scenes}/val --weights {tmp}/none --out {tmp}/out", "none does not exist"),
         (
             "predict --visible {tmp}/text.jpg --thermal {tmp}/text.jpg --weights {weights} --out {tmp}/out",
@@ -134,7 +139,7 @@ def test_kernels_have_no_speed_on_a_cpu(figures):
 def test_profile_names_every_module(figures, tmp_path):
     summary = figures("profile", "--model", "hybrid", *SMALL, "--out", tmp_path / "out")
     ranges = {event.get("name") for event in json.loads((tmp_path / "out/trace.json").read_text())["traceEvents"]}
-    modules = {"Backbone", "FPN", "SDE", "CLFM", "CCM", "AAM", "QPE", "PGF", "DSR", "Head"}
+    modules = {"Backbone", "FPN", "SDE", "CLFM", "CCM", "GSA", "Trust", "Head"}
     assert {row["name"] for row in summary["modules"]} == modules <= ranges
     assert summary["operations"][0]["ms"] >= summary["operations"][-1]["ms"] > 0
 

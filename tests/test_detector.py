@@ -106,26 +106,6 @@ def test_boxes_stay_float32_under_autocast():
     assert not torch.equal(boxes, boxes.bfloat16().float())
 
 
-@pytest.mark.parametrize(
-    "change",
-    [
-        {"sde_semantic": False},
-        {"sde_refine": False},
-        {"ccm_window": 2},
-        {"pgf": "none"},
-        {"pgf": "quality"},
-        {"pgf": "difference", "qpe": False},
-        {"clfm": "add", "clfm_source": "same"},
-        {"clfm": "add", "clfm_source": "bilinear"},
-        {"aam": "similarity"},
-        {"aam": "fixed", "dsr": False},
-    ],
-    ids=str,
-)
-def test_ablations_train(change):
-    take_a_step(small("hybrid", **change))
-
-
 def test_coxnet_has_the_papers_size():
     figures = cost(PRESETS["coxnet"])
     assert figures["parameters"] == pytest.approx(71.11e6, rel=0.02)

@@ -8,8 +8,9 @@ import torch
 from PIL import Image
 
 from rgbtdet import InputError, InputNotice
-from rgbtdet.data.images import read_pair, window
+from rgbtdet.data.pairs import read_pair
 from rgbtdet.data.scenes import generate
+from rgbtdet.data.thermal import window
 
 VISIBLE, THERMAL = generate(0, (64, 48)).pair
 
@@ -60,7 +61,8 @@ def test_celsius_with_a_nan_and_constant_frames(tmp_path):
     celsius[5, 5] = np.nan
     Image.fromarray(celsius).save(tmp_path / "a.tif")
     pixels = thermal_of(tmp_path / "a.tif")
-    assert (pixels[0, 0], pixels[5, 5], pixels[-1, -1]) == (0, 0, 255)
+    assert (pixels[0, 0], pixels[-1, -1]) == (0, 255)
+    assert pixels[5, 4] <= pixels[5, 5] <= pixels[5, 6]
     assert not window(np.full((4, 4), 7000)).any()
     assert not window(np.full((4, 4), np.nan)).any()
 
@@ -75,11 +77,23 @@ def test_a_few_warm_pixels_keep_their_contrast_and_a_fire_does_not_flatten_the_r
     assert window(cold)[3:].std() > 8
 
 
-def test_exif_rotation_is_applied(tmp_path):
+@pytest.mark.parametrize("dead", [0, 2, 16383, 65535])
+def test_dead_pixels_and_columns_are_repaired_and_warm_ones_are_not(dead):
+    clean = np.random.default_rng(0).normal(7000, 5, (96, 128)).astype(np.uint16)
+    clean[10, 10] = clean[40:42, 40:42] = 7300
+    broken = clean.copy()
+    broken[0, 0] = broken[50, 60:62] = broken[:, 100] = dead
+    assert thermal_of(broken)[10, 10] == thermal_of(broken)[40, 40] == 255
+    np.testing.assert_allclose(thermal_of(broken), thermal_of(clean), atol=50)
+    assert np.abs(thermal_of(broken).astype(int) - thermal_of(clean)).mean() < 1.5
+
+
+@pytest.mark.parametrize("name", ["a.png", "a.tif"])
+def test_exif_rotation_is_applied(tmp_path, name):
     exif = Image.Exif()
     exif[0x0112] = 6
-    THERMAL.transpose(Image.Transpose.ROTATE_90).save(tmp_path / "a.png", exif=exif)
-    np.testing.assert_array_equal(read_pair(VISIBLE, tmp_path / "a.png").thermal, THERMAL)
+    THERMAL.transpose(Image.Transpose.ROTATE_90).save(tmp_path / name, exif=exif)
+    np.testing.assert_array_equal(read_pair(VISIBLE, tmp_path / name).thermal, THERMAL)
 
 
 def test_false_colour_and_swapped_views_are_refused():

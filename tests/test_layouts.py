@@ -6,8 +6,12 @@ import pytest
 from PIL import Image
 
 from rgbtdet import InputError, InputNotice
-from rgbtdet.data.labels import Labels, read_coco, read_yolo
-from rgbtdet.data.layouts import open_split
+from rgbtdet.data.label_files import read_nii, read_voc, read_yolo
+from rgbtdet.data.labels import Labels, read_coco
+from rgbtdet.data.splits import open_split
+
+from arranged import ARRANGEMENTS, arrange, voc
+from helpers import altered
 
 CLEAN = "0 0.5 0.5 0.25 0.5\n1 0.1 0.2 0.1 0.1\n"
 
@@ -19,15 +23,7 @@ def coco(scenes, tmp_path):
 
 @pytest.fixture
 def yolo(scenes, tmp_path):
-    root = tmp_path / "yolo"
-    shutil.copytree(scenes / "val/visible", root / "rgb/val")
-    shutil.copytree(scenes / "val/thermal", root / "ir/val")
-    (root / "labels/val").mkdir(parents=True)
-    for frame in open_split(scenes, "val").frames:
-        boxes = frame.labels.boxes / (96, 64, 96, 64)
-        rows = np.c_[frame.labels.classes, (boxes[:, :2] + boxes[:, 2:]) / 2, boxes[:, 2:] - boxes[:, :2]]
-        np.savetxt(root / f"labels/val/{frame.paths.main.stem}.txt", rows, "%.8f")
-    return root
+    return arrange(open_split(scenes, "val"), tmp_path / "yolo", "VTSaR", "val")
 
 
 def boxes_of(split):
@@ -40,11 +36,87 @@ def edit(path, change):
     path.write_text(json.dumps(content))
 
 
-def test_both_layouts_give_the_same_boxes(coco, yolo):
-    first, second = open_split(coco, "val"), open_split(yolo, "val")
-    assert (first.layout.protocol, second.layout.protocol) == ("tiny", "coco")
-    assert first.classes == second.classes == ("person",)
-    np.testing.assert_allclose(boxes_of(first), boxes_of(second), atol=1e-4)
+@pytest.mark.parametrize("name", ARRANGEMENTS)
+def test_every_layout_gives_the_same_boxes(scenes, tmp_path, name):
+    for part in ("train", "val"):
+        arrange(open_split(scenes, part), tmp_path, name, part)
+    for part in ("train", "val"):
+        split = open_split(tmp_path, part)
+        assert (split.layout.name, split.classes, split.notices) == (name.partition(",")[0], ("person",), {})
+        np.testing.assert_allclose(boxes_of(split), boxes_of(open_split(scenes, part)), atol=1e-3)
+    np.testing.assert_allclose(boxes_of(open_split(tmp_path, "val", ["thermal"])), boxes_of(split))
+
+
+def test_a_description_names_any_other_arrangement(scenes, tmp_path):
+    arrange(open_split(scenes, "val"), tmp_path / "set", "LLVIP", "val")
+    (tmp_path / "set/infrared").rename(tmp_path / "set/lwir")
+    text = 'root = "set"\nthermal = "lwir/{split}"\nlabels = "Annotations"\nformat = "voc"\nval = "test"\n'
+    (tmp_path / "my.toml").write_text("\ufeff" + text, encoding="utf-8")
+    np.testing.assert_allclose(boxes_of(open_split(tmp_path / "my.toml", "val")), boxes_of(open_split(scenes, "val")))
+    for change, cause in [("fromat", "no key 'fromat'"), ("protocol", "one of tiny, coco"), ("[", "not valid TOML")]:
+        (tmp_path / "my.toml").write_text(text.replace("format", change))
+        with pytest.raises(InputError, match=cause):
+            open_split(tmp_path / "my.toml", "val")
+
+
+@pytest.mark.parametrize("names", ["[person, no]", "\n  - person\n  - 'no'", "\n  1: no\n  0: person"])
+def test_class_names_from_yaml(yolo, names):
+    (yolo / "data.yaml").write_text(f"\ufeffnc: 2\nnames: {names}\n", encoding="utf-8", newline="\r\n")
+    assert open_split(yolo, "val").classes == ("person", "no")
+    (yolo / "classes.txt").write_text("no\nperson\n")
+    with pytest.raises(InputError, match="different classes"):
+        open_split(yolo, "val")
+
+
+def test_nii_ignores_visible_only_and_bad_boxes(tmp_path):
+    (tmp_path / "a.txt").write_text(
+        "".join(f"1\t2\t5\t9\t{flags}\r\n" for flags in ("0 1 0", "1 0 0", "2 0 0", "0 0 1"))
+    )
+    labels = read_nii(tmp_path / "a.txt", ["person"])
+    assert labels.ignored.tolist() == labels.crowd.tolist() == [False, False, True, True]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_voc_as_tools_save_it(tmp_path, encoding):
+    text = voc([(1, 2.5, 5, 9)]).replace(">person<", "> Person\n<")
+    (tmp_path / "a.xml").write_text(text, encoding, newline="\r\n")
+    assert read_voc(tmp_path / "a.xml", ["person"]).boxes.tolist() == [[1, 2.5, 5, 9]]
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "cause"),
+    [
+        ("person", "persn", "line 3: class 'persn'"),
+        (">2.5<", ">2,5<", "line 3: .*2,5"),
+        (">2.5<", ">nan<", "line 3: .*not a finite"),
+        (">2.5<", ">10<", "line 3: .*ends before"),
+        ("<ymin>2.5</ymin>", "", "line 3: .*needs a bndbox"),
+        ("</annotation>", "", "line 4: not valid XML"),
+    ],
+)
+def test_bad_voc_is_named_by_line(tmp_path, old, new, cause):
+    first, second = voc([(0, 0, 3, 3), (1, 2.5, 5, 9)]).split("</object>", 1)
+    (tmp_path / "a.xml").write_text(f"{first}</object>{second.replace(old, new)}")
+    with pytest.raises(InputError, match=f"a.xml, {cause}"):
+        read_voc(tmp_path / "a.xml", ["person"])
+
+
+@pytest.mark.parametrize(
+    ("read", "text"), [(read_voc, voc([(1, 2, 5, 9)])), (read_yolo, CLEAN), (read_nii, "1\t2\t5\t9\t0\t0\t0\n")]
+)
+def test_any_altered_label_file_is_read_or_refused_by_line(tmp_path, read, text):
+    for content in altered(text.encode(), 300):
+        (tmp_path / "a").write_bytes(content)
+        try:
+            assert np.isfinite(read(tmp_path / "a", ["person", "car"]).boxes).all()
+        except InputError as error:
+            assert "a, line " in str(error)
+
+
+def test_fractions_in_a_file_of_pixels_are_refused(coco):
+    edit(coco / "val_thermal.json", lambda x: [a.update(bbox=[0.5, 0.5, 0.1, 0.1]) for a in x["annotations"]])
+    with pytest.raises(InputError, match="fractions"):
+        open_split(coco, "val")
 
 
 def test_untidy_folders(coco, scenes):

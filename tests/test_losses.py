@@ -11,6 +11,7 @@ from rgbtdet.bench.inputs import scene_batches
 from rgbtdet.data.batches import Targets
 from rgbtdet.model import losses
 from rgbtdet.model.assign import Assignment
+from rgbtdet.model.coding import CODINGS
 from rgbtdet.model.detector import Detector
 from rgbtdet.model.head import Predictions
 
@@ -56,13 +57,13 @@ def test_generalised_focal_loss():
     # Three sides are half a stride from the cell's centre, and the bottom one three quarters.
     dfl = -(3 * (0.5 * log(0.5) + 0.5 * log(0.25)) + 0.25 * log(0.5) + 0.75 * log(0.25)) / 4
     expected = {"class": positive - 0.3**2 * log(0.7), "box": 2 * 2 / 3, "dfl": 0.25 * dfl}
-    assert values(losses.generalised_focal(PREDICTIONS, MATCH, GRID)) == pytest.approx(expected)
+    assert values(losses.generalised_focal(PREDICTIONS, MATCH, GRID, CODINGS["gfl"])) == pytest.approx(expected)
 
 
 def test_dfl_clamps_its_targets():
     logits = torch.randn(17)
     log_p = logits.log_softmax(0)
-    actual = losses.distribution_focal(logits, torch.tensor([-3.0, 40]))
+    actual = losses.distribution_focal(logits, torch.tensor([-3.0, 40]), CODINGS["gfl"])
     torch.testing.assert_close(actual, -torch.stack([log_p[0], 0.1 * log_p[15] + 0.9 * log_p[16]]))
 
 
@@ -88,7 +89,7 @@ def test_kl_covers_enlarged_boxes_only():
         ("baseline", "class box dfl centerness"),
         ("qa2fdet", "class box qpe_class qpe_box qpe_quality"),
         ("coxnet", "class box dfl centerness kl"),
-        ("hybrid", "class box dfl centerness qpe_class qpe_box qpe_quality kl"),
+        ("hybrid", "class box dfl shift"),
     ],
 )
 def test_terms_of_each_preset_are_finite_with_no_boxes(name, terms):
@@ -102,7 +103,7 @@ def test_terms_of_each_preset_are_finite_with_no_boxes(name, terms):
 
 
 def test_equations_23_and_11_add_both_views_and_weight_the_kl_term():
-    model = Detector(small("hybrid"))
+    model = Detector(small("coxnet", qpe=True))
     [(frames, targets)] = scene_batches(model.config, 2, 1, CPU)
     output = model(frames)
     both = values(losses.losses(output, targets, model.config))

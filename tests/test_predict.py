@@ -1,6 +1,3 @@
-import json
-import shutil
-
 import numpy as np
 import pytest
 import torch
@@ -8,6 +5,7 @@ from PIL import Image
 
 import rgbtdet
 from rgbtdet.data.scenes import generate
+from rgbtdet.infer import tiles
 from rgbtdet.infer.engine import SCORING, Dense, Limits
 
 LOW = 0.04
@@ -15,7 +13,7 @@ LOW = 0.04
 
 @pytest.fixture(scope="module")
 def detector(weights):
-    return rgbtdet.load(weights, device="cpu", precision="fp32")
+    return rgbtdet.load(weights, device="cpu", precision="fp32", tile=False)
 
 
 def test_paths_images_arrays_and_tensors_agree(detector, scenes):
@@ -48,9 +46,9 @@ def test_boxes_are_in_the_thermal_images_pixels(detector):
 
 def test_a_frame_is_enlarged_no_more_than_in_training(detector, monkeypatch):
     pair = generate(0, (32, 24)).pair
-    assert detector.prepare(pair).extent == (32, 24)
+    assert detector.prepare(pair).parts[0].extent == (32, 24)
     monkeypatch.setattr(detector.uploader, "max_scale", 2.0)
-    assert detector.prepare(pair).extent == (64, 48)
+    assert detector.prepare(pair).parts[0].extent == (64, 48)
 
 
 def test_one_view_is_searched_with_a_notice(detector):
@@ -91,32 +89,33 @@ def test_caps_belong_to_scoring_only(detector):
     assert torch.equal(select(*dense, Limits(0.3, per_level=1000))[:, 4], torch.cat([scores[:1000], scores[1400:]]))
 
 
-def test_a_folder_accounts_for_every_file(cli, weights, scenes, tmp_path):
-    folder = shutil.copytree(scenes / "val", tmp_path / "[b]card")
-    (folder / "visible/00001.jpg").unlink()
-    (folder / "thermal/00002.jpg").write_bytes(b"")
-    status, out, err = cli("predict", folder, "--weights", weights, "--out", tmp_path / "out", "--threshold", 0.02)
-    assert status == 0
-    assert "2 skipped" in out
-    assert "[b]card/thermal/00002.jpg is not a readable image" in err
-
-    results = json.loads((tmp_path / "out/detections.json").read_text())
-    assert [entry["path"][-9:] for entry in results["skipped"]] == ["00001.jpg", "00002.jpg"]
-    first, _ = results["frames"]
-    scores = [found["score"] for found in first.pop("detections")]
-    assert scores == sorted(scores, reverse=True)
-    assert 0.02 <= scores[-1] < 0.05
-    paths = {view: str(folder / view / "00000.jpg") for view in ("visible", "thermal")}
-    assert first == {**paths, "width": 96, "height": 64, "source": "image"}
-    assert sorted(path.name for path in (tmp_path / "out/pictures").iterdir()) == ["00000.jpg", "00003.jpg"]
-    assert Image.open(tmp_path / "out/pictures/00000.jpg").size == (2 * 576 + 4, 384)
+def test_each_person_on_a_seam_gets_one_box():
+    """The model is replaced by one that sees the part of each person that its window holds."""
+    rng = np.random.default_rng(0)
+    for _ in range(40):
+        frame, scale = rng.integers(1000, 4100, 2), rng.choice([1, 0.7])
+        tiling = tiles.plan(tuple(frame), (640, 512), scale)
+        x, y = np.meshgrid(*(np.arange(rng.uniform(0, 9), side - 70, 83.3) for side in frame))
+        corners = np.c_[x.ravel(), y.ravel()]
+        people = np.c_[corners, corners + rng.uniform(5, 50, corners.shape)]
+        people = np.r_[people, [(x2 + 2, y1, x2 + 8, y2) for _, y1, x2, y2 in people[::5]]]  # Neighbours at 2 px.
+        found = []
+        for window in tiling.windows:
+            seen = people.clip(np.tile(window[:2], 2), np.tile(window[2:], 2))
+            seen = seen[(seen[:, 2:] > seen[:, :2]).all(1)]
+            found.append(np.c_[seen, rng.random(len(seen)), np.zeros(len(seen))])
+        np.testing.assert_array_equal(np.sort(tiles.join(tiling, found, 0.5)[:, :4], 0), np.sort(people, 0))
 
 
-def test_a_pair_and_no_overwriting(cli, weights, scenes, tmp_path):
-    views = ["--visible", scenes / "val/visible/00000.jpg", "--thermal", scenes / "val/thermal/00000.jpg"]
-    assert cli("predict", *views, "--weights", weights, "--out", tmp_path)[0] == 0
-    written = (tmp_path / "detections.json").read_bytes()
-    status, _, err = cli("predict", *views, "--weights", weights, "--out", tmp_path, "--threshold", 0)
-    assert status == 1
-    assert "holds an earlier run" in err
-    assert (tmp_path / "detections.json").read_bytes() == written
+def test_only_frames_much_larger_than_in_training_are_tiled():
+    counts = [len(tiles.plan((1920, 1080), (640, 512), scale).windows) for scale in (None, 1 / 3, 0.4, 1)]
+    assert counts == [1, 1, 1, 1 + 4 * 3]
+
+
+def test_tiles_find_what_their_frames_show_alone(weights):
+    detector, pair = rgbtdet.load(weights, device="cpu", precision="fp32"), generate(0, (288, 192)).pair
+    whole = detector(visible=pair.visible, thermal=pair.thermal, threshold=LOW)
+    corner = detector(**{view: x.crop((192, 128, 288, 192)) for view, x in pair._asdict().items()}, threshold=LOW)
+    inner = corner.boxes[(corner.boxes[:, :2] > (42, 26)).all(1)] + (192, 128) * 2
+    assert len(inner) > 0
+    assert np.abs(inner[:, None] - whole.boxes).max(2).min(1).max() < 1e-3

@@ -12,7 +12,7 @@ from rgbtdet import InputError
 from rgbtdet.bench.inputs import random_model, scene_batches
 from rgbtdet.data.batches import Targets
 from rgbtdet.data.files import write_atomically
-from rgbtdet.data.layouts import open_split
+from rgbtdet.data.splits import open_split
 from rgbtdet.model.detector import Detector
 from rgbtdet.model.speed import Speed
 from rgbtdet.model.weights import load_weights

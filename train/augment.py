@@ -5,11 +5,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..data.batches import Frames, Targets
-from ..model.boxes import iou, sides
+from ..model.boxes import centres, iou, sides
 from .options import Augmentation
 
 DRAWS = {"flip": 1, "zoom": 1, "crop": 2, "shift": 2, "drop": 1, "paste": 1, "visible": 5, "thermal": 3}
-DRAWS |= {"invert": 1, "sensor": 7}
+DRAWS |= {"invert": 1, "sensor": 7, "focus": 2}
+FOCUS = 0.6  # The share of small crops that are placed on a box.
 
 
 def augment(frames: Frames, targets: Targets, draws: Tensor, how: Augmentation) -> tuple[Frames, Targets]:
@@ -17,20 +18,28 @@ def augment(frames: Frames, targets: Targets, draws: Tensor, how: Augmentation) 
     draw = dict(zip(DRAWS, draws.split(list(DRAWS.values()), 1), strict=True))
     if how.paste:
         frames, targets = paste(frames, targets, draw["paste"] < how.paste)
-    height, width = frames.tensors[0].shape[2:]
-    scale = how.zoom ** (2 * draw["zoom"] - 1)
-    whole = frames.extent * scale
+    height, width = (round(side * how.crop) for side in frames.tensors[0].shape[2:])
+    scale, flip = how.zoom ** (2 * draw["zoom"] - 1), draw["flip"] < 0.5
+    whole, right = frames.extent * scale, frames.extent[:, :1]
     extent = torch.stack([whole[:, 0].clamp(1, width), whole[:, 1].clamp(1, height)], 1).floor()
-    offset, flip = (whole - extent) * draw["crop"], draw["flip"] < 0.5
+    x1, y1, x2, y2 = targets.boxes.unbind(-1)
+    boxes = torch.stack([torch.where(flip, right - x2, x1), y1, torch.where(flip, right - x1, x2), y2], -1)
+    boxes, offset = boxes * scale[..., None], (whole - extent) * draw["crop"]
+    if how.crop < 1:
+        seen = targets.counted.cumsum(1)
+        chosen = targets.counted & (seen == (draw["focus"][:, :1] * seen[:, -1:]).floor() + 1)
+        onto = (centres(boxes) * chosen[..., None]).sum(1) - extent * draw["crop"]
+        focused = chosen.any(1, keepdim=True) & (draw["focus"][:, 1:] < FOCUS)
+        offset = torch.where(focused, onto.clamp_min(0).minimum(whole - extent), offset)
     paired = frames.visible is not None and frames.thermal is not None
 
-    shift = paired * how.shift * width * (2 * draw["shift"] - 1)
+    shift = paired * how.shift * frames.tensors[0].shape[3] * (2 * draw["shift"] - 1)
     visible, thermal = frames[:2]
     if visible is not None:
-        visible = _resample(visible, frames.extent, scale, offset - shift, flip)
+        visible = _resample(visible, frames.extent, scale, offset - shift, flip, (width, height))
         visible = _stored(_lit(visible, draw["visible"], how.light), paired & (draw["drop"] < how.drop))
     if thermal is not None:
-        thermal = _resample(thermal, frames.extent, scale, offset, flip)
+        thermal = _resample(thermal, frames.extent, scale, offset, flip, (width, height))
         if how.sensor:
             thermal = _another_sensor(thermal, draw["sensor"], how.sensor)
         thermal = _lit(thermal, draw["thermal"], how.light)
@@ -38,10 +47,7 @@ def augment(frames: Frames, targets: Targets, draws: Tensor, how: Augmentation) 
             thermal = torch.where(draw["invert"][..., None, None] < how.invert, 255 - thermal, thermal)
         thermal = _stored(thermal, paired & (draw["drop"] > 1 - how.drop / 2))
 
-    x1, y1, x2, y2 = targets.boxes.unbind(-1)
-    right = frames.extent[:, :1]
-    boxes = torch.stack([torch.where(flip, right - x2, x1), y1, torch.where(flip, right - x1, x2), y2], -1)
-    moved = targets._replace(boxes=boxes * scale[..., None] - offset.repeat(1, 2)[:, None], shift=shift)
+    moved = targets._replace(boxes=boxes - offset.repeat(1, 2)[:, None], shift=shift)
     return Frames(visible, thermal, extent.long()), _cropped(moved, extent)
 
 
@@ -70,12 +76,14 @@ def _stored(image: Tensor, dropped: Tensor) -> Tensor:
     return (image * ~dropped[..., None, None]).round().clamp(0, 255).to(torch.uint8)
 
 
-def _resample(canvas: Tensor, extent: Tensor, scale: Tensor, offset: Tensor, flip: Tensor) -> Tensor:
+def _resample(
+    canvas: Tensor, extent: Tensor, scale: Tensor, offset: Tensor, flip: Tensor, size: tuple[int, int]
+) -> Tensor:
     """Mirrored, scaled and then moved by `-offset`. Past a picture's edge, that edge is repeated."""
     axes = []
     for axis, length in enumerate(canvas.shape[:1:-1]):
         end = extent[:, axis, None]
-        source = (torch.arange(length, device=canvas.device) + 0.5 + offset[:, axis, None]) / scale
+        source = (torch.arange(size[axis], device=canvas.device) + 0.5 + offset[:, axis, None]) / scale
         source = torch.where(flip & (axis == 0), end - source, source)
         axes.append(2 * source.clamp_min(0.5).minimum(end - 0.5) / length - 1)
     grid = torch.stack(torch.broadcast_tensors(axes[0][:, None], axes[1][:, :, None]), -1)

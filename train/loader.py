@@ -13,7 +13,7 @@ from torch import Tensor
 from ..data.batches import Frames, Targets, fit_scale, prefetch, resized, stack_frames, stack_targets, to_device
 from ..data.errors import InputError
 from ..data.labels import Labels
-from ..data.layouts import Example, Frame, Split, report_repairs
+from ..data.splits import Example, Frame, Split, report_repairs
 from ..infer.terminal import tracked
 from . import ranks
 from .augment import DRAWS, augment
@@ -46,16 +46,16 @@ class Loader:
     def __len__(self) -> int:
         return len(self.split.frames) // self.batch
 
-    def check(self, budget: float) -> float:
-        """Read every frame, keeping as many as fit in `budget` bytes. Returns the greatest enlargement."""
-        max_scale = 1.0
+    def check(self, budget: float) -> tuple[float, float]:
+        """Read every frame, keeping as many as fit in `budget` bytes. Returns the range of their scales and 1."""
+        scales = {1.0}
         for example in checked(self.split):
-            max_scale = max(max_scale, fit_scale(example.pair.size, self.size))
+            scales.add(fit_scale(example.pair.size, self.size))
             if budget >= 0:
                 frames, labels = fitted_frame(example, self.size)
                 if (budget := budget - sum(x.nbytes for x in frames.tensors)) >= 0:
                     self.cache.append((frames, labels))
-        return max_scale
+        return min(scales), max(scales)
 
     def plan(self, epoch: int) -> tuple[np.ndarray, np.ndarray]:
         """The frames of each step, and their draws."""

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from ..data.errors import InputError
-from ..data.layouts import Split
+from ..data.splits import Split
 from ..eval.evaluate import Searched, search
 from ..eval.report import fraction, show_scores
 from ..eval.scoring import best_threshold, curves, score
@@ -24,6 +24,7 @@ from ..model.detector import Detector
 from ..model.speed import choose_speed
 from ..model.weights import load_weights
 from . import plots, ranks, run, setup
+from .check import quick_check
 from .checkpoint import Checkpoint, Progress
 from .clock import Clock
 from .loader import Batch, Loader, checked
@@ -56,6 +57,7 @@ class Training:
         config = setup.for_data(config, training, options)
         settings = setup.settings_of(options, config, training, self.validation)
         ranks.on_first(lambda: run.check_folder(options.out, settings, options.resume))
+        quick_check(training, self.validation)
         self.loader = Loader(training, config.size, options.batch, options.seed, speed.device.type == "cuda")
         if self.loader.batch % (shares := options.accumulate * ranks.count()):
             raise InputError(
@@ -65,16 +67,23 @@ class Training:
         model = Detector(config, options.pretrained and not (start and start.config.views == config.views))
         if start:
             setup.inherit(model, start)
-        self.folder = run.Run(options.out, self.loader.check(options.cache_bytes))
+        self.folder = run.Run(options.out, *self.loader.check(options.cache_bytes))
         deque(checked(self.validation), 0)
 
         pretrained = options.pretrained or start is not None
         self.trainer = Trainer(
-            model, speed, options.recipe, 1, pretrained, options.lr, options.accumulate, options.average
+            model,
+            speed,
+            options.recipe,
+            1,
+            pretrained,
+            options.lr,
+            options.accumulate,
+            options.average,
+            options.learn_statistics,
         )
-        self.predictor = Predictor(
-            Engine(self.trainer.averaged, replace(speed, compile_mode=None)), self.folder.max_scale
-        )
+        engine = Engine(self.trainer.averaged, replace(speed, compile_mode=None))
+        self.predictor = Predictor(engine, self.folder.max_scale, tile_scale=self.folder.min_scale)
         self.options, self.progress, self.lap = options, Progress(), options.score_every * len(self.loader)
         if saved := ranks.on_first(lambda: self.folder.open(settings, options.resume, options.tensorboard, held)):
             saved.restore(self.trainer.state(), options.out / run.STATE)
@@ -82,7 +91,7 @@ class Training:
         steps = (options.epochs or 12) * len(self.loader)
         self.clock = held.enter_context(Clock(self.progress, steps, options.minutes, began))
         say(
-            f"Training on {len(training.frames)} frames ({training.layout.name} layout, {' and '.join(config.views)}), "
+            f"Training on {len(training.frames)} frames ({' and '.join(config.views)}), "
             f"scoring on {len(self.validation.frames)}; {speed.device}, {str(speed.dtype).removeprefix('torch.')}"
             + f"; going on from step {self.progress.step}" * bool(saved)
             + "; the first step compiles, which takes minutes" * bool(speed.compile_mode)

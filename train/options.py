@@ -33,6 +33,8 @@ class Augmentation:
     """The share of frames whose thermal view becomes black-hot."""
     sensor: float = 0.0
     """The share of thermal views that are blurred or sharpened, windowed anew, and given noise and stripes."""
+    crop: float = 1.0
+    """Learn from a window of this share of each side, mostly placed on a box. 0.5 makes a step four times as cheap."""
 
 
 @dataclass(frozen=True)
@@ -40,7 +42,7 @@ class TrainOptions:
     """Train a detector, scoring it after each epoch."""
 
     data: Path
-    """A data set in RGBTDronePerson's or VTSaR's layout."""
+    """A data set's folder, as downloaded, or a .toml file that describes one."""
     out: Path
     """The run's folder. One that holds an earlier run is refused, unless it is resumed."""
     model: str | None = None
@@ -66,8 +68,12 @@ class TrainOptions:
     seed: int = 0
     modality: Modality | None = None
     """The views to learn from. By default, those that the data set has."""
+    calibration: Path | None = None
+    """From `rgbtdet calibrate`, for views that do not show the same field of view."""
     pretrained: bool = True
     """Start the backbones from ImageNet weights, which are downloaded once."""
+    learn_statistics: bool = False
+    """Let the batch norms of pretrained backbones follow the data. The papers freeze them."""
     init: Path | None = None
     """Start from these weights. Their classes may differ."""
     resume: bool = False
@@ -108,6 +114,7 @@ class TrainOptions:
             "--seed must be from 0 to 2^63 - 1": 0 <= self.seed < 2**63,
             "--lr must be above 0": self.lr is None or 0 < self.lr < math.inf,
             "--augment.zoom must be from 1 to 4": 1 <= self.augment.zoom <= 4,
+            "--augment.crop must be from 0.25 to 1": 0.25 <= self.augment.crop <= 1,
             "--augment.drop must be from 0 to 0.5": 0 <= self.augment.drop <= 0.5,
             "--average, --augment.light, .shift, .paste, .invert and .sensor must be from 0 to 1": all(
                 0 <= x <= 1 for x in (self.average, *astuple(self.augment)[1:])

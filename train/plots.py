@@ -10,8 +10,8 @@ from matplotlib.figure import Figure
 from PIL import Image
 
 from ..data.batches import Frames, Targets
-from ..data.images import Pair
-from ..data.layouts import Split
+from ..data.pairs import Pair
+from ..data.splits import Example, Split
 from ..eval.evaluate import Searched
 from ..eval.scoring import Curve, verdicts
 from ..infer.pictures import Mark, draw_marks
@@ -59,6 +59,16 @@ def batch(frames: Frames, targets: Targets, classes: Sequence[str]) -> bytes:
             Mark(box, classes[c], GREEN if counted else GREY) for box, c, counted, ignored in rows if counted or ignored
         ]
         pictures.append(draw_marks(pair, marks))
+    return _sheet(pictures)
+
+
+def labelled(examples: Sequence[Example], classes: Sequence[str]) -> bytes:
+    pictures = []
+    for pair, labels, _ in examples[:SHOWN]:
+        rows = zip(labels.boxes, labels.classes, labels.ignored, strict=True)
+        pictures.append(
+            draw_marks(pair, [Mark(box, classes[c], GREY if ignored else GREEN) for box, c, ignored in rows])
+        )
     return _sheet(pictures)
 
 

@@ -41,6 +41,7 @@ def check_folder(folder: Path, settings: dict[str, Any], resume: bool) -> None:
 @dataclass
 class Run:
     folder: Path
+    min_scale: float
     max_scale: float
     board: Any = None
 
@@ -72,7 +73,8 @@ class Run:
         facts = {key: epoch[key] for key in ("epoch", "split", "AP50")}
         with self._writing():
             for name in (LAST, BEST)[: 1 + (best_of(history) is epoch)]:
-                save_weights(self.folder / name, Weights(model, self.max_scale, facts, epoch["threshold"]))
+                weights = Weights(model, self.max_scale, facts, epoch["threshold"], self.min_scale)
+                save_weights(self.folder / name, weights)
         self.write(METRICS, "".join(f"{json.dumps(x)}\n" for x in history).encode())
         self.write(CURVES, plots.curves(history))
         if self.board:

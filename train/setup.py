@@ -8,7 +8,8 @@ import torch
 
 from ..data.errors import InputError
 from ..data.labels import fold_class
-from ..data.layouts import Split, open_split
+from ..data.registration import load_calibration
+from ..data.splits import Split, open_split
 from ..infer.terminal import say
 from ..model.config import ModelConfig, preset
 from ..model.detector import Detector
@@ -21,10 +22,11 @@ FREE = ("data", "out", "resume", "device", "compile", "accumulate", "cache_gb", 
 
 def open_splits(options: TrainOptions) -> tuple[Split, Split]:
     views = options.modality and ModelConfig(modality=options.modality).views
-    training = open_split(options.data, "train", views)
+    calibration = load_calibration(options.calibration) if options.calibration else None
+    training = open_split(options.data, "train", views, calibration)
     if options.holdout:
         return hold_out(training, options.holdout)
-    return training, open_split(options.data, "val", training.views).with_classes(training.classes)
+    return training, open_split(options.data, "val", training.views, calibration).with_classes(training.classes)
 
 
 def choose_config(options: TrainOptions, start: Detector | None) -> ModelConfig:
@@ -47,6 +49,7 @@ def for_data(config: ModelConfig, split: Split, options: TrainOptions) -> ModelC
 def settings_of(options: TrainOptions, config: ModelConfig, *splits: Split) -> dict[str, Any]:
     flags = {f"--{name}": x for name, x in asdict(options).items() if name not in FREE}
     flags["--init"] = options.init and options.init.name
+    flags["--calibration"] = options.calibration and load_calibration(options.calibration).matrix.tolist()
     frames = [frame for split in splits for frame in split.frames]
     files = [[(path.name, path.stat().st_size) for path in x.paths if path] for x in frames]
     labels = [files, [(x.labels.boxes.tolist(), x.labels.classes.tolist(), x.labels.ignored.tolist()) for x in frames]]

@@ -46,8 +46,9 @@ class Trainer:
         rate: float | None = None,
         parts: int = 1,
         average: float = 0.0,
+        learn_statistics: bool = False,
     ) -> None:
-        model.freeze(pretrained)
+        model.freeze(pretrained, learn_statistics)
         self.model, self.speed, self.steps, self.parts, self.steps_taken = model.train(), speed, steps, parts, 0
         self.losses: Any = Objective(model, speed)
         if ranks.count() > 1:

@@ -42,7 +42,9 @@ def white_boxes(batch):
     return Frames(canvas.repeat(1, 3, 1, 1), canvas, extent), targets
 
 
-@pytest.mark.parametrize("how", [Augmentation(zoom=1.6), Augmentation(paste=1), Augmentation(zoom=1.3, paste=0.5)])
+@pytest.mark.parametrize(
+    "how", [Augmentation(zoom=1.6, crop=0.75), Augmentation(paste=1), Augmentation(zoom=1.3, paste=0.5)]
+)
 def test_boxes_follow_their_pixels_in_both_views(how):
     frames, targets = augment(*white_boxes(64), draws_for(64), how)
     assert frames.visible[:, :1].equal(frames.thermal)
@@ -69,3 +71,14 @@ def test_only_the_visible_view_is_shifted_and_never_both_dropped():
     assert not black.all(0).any()
     alone = augment(given[0]._replace(visible=None), given[1], draws, Augmentation(drop=0.5, shift=0.05))[0]
     assert alone.thermal.equal(plain.thermal)
+
+
+def test_small_crops_mostly_hold_a_box_and_shift_by_what_they_say():
+    frames, targets = augment(*white_boxes(256), draws_for(256), Augmentation(crop=0.25))
+    assert frames.thermal.shape[2:] == (16, 24)
+    assert 0.55 < (targets.counted | targets.ignored).float().mean() < 0.9
+    frames, targets = augment(*white_boxes(64), draws_for(64), Augmentation(shift=0.05))
+    x = torch.arange(96, device=DEVICE)
+    middles = [(view[:, 0].sum(1) * x).sum(1) / view[:, 0].sum((1, 2)) for view in frames[:2]]
+    clear = ((targets.boxes[:, 0, 0] > 6) & (targets.boxes[:, 0, 2] < 74)) & (targets.boxes[:, 0, 1] > 6)
+    torch.testing.assert_close((middles[0] - middles[1])[clear], targets.shift[clear, 0], atol=0.05, rtol=0)
