@@ -23,12 +23,13 @@ from ..data.video import count_frames, matched, moments
 from .terminal import complain, say
 
 CALIBRATION, OVERLAY = FILES = ("calibration.json", "overlay.jpg")
-PAIRS = 16
+PAIRS = 24
 COARSE = 80  # The thermal view's longer side in the search, which looks at up to 8 pairs.
 SHARES = np.geomspace(0.25, 1.4, 44)  # Of the visible view's diagonal that the thermal camera may see.
 DEGREES = range(-15, 16, 3)
-BLOCKS, REACH = 4, 10  # Blocks along a side, and the pixels within which each is looked for.
-SURE, SPREAD = 0.25, 0.3  # The share of blocks that must agree, where chance gives 0.03, and of the frame they span.
+BLOCKS, REACH = 6, 16  # Blocks along a side, and the pixels within which each is looked for.
+NEAR = 4  # Pixels within which a block agrees with a fit: lenses distort, and near things have parallax.
+SURE, SPREAD = 0.25, 0.3  # The share of blocks that must agree, where chance gives 0.05, and of the frame they span.
 
 
 class Fit(NamedTuple):
@@ -65,7 +66,7 @@ def calibrate(card: Card, out: Path) -> dict[str, Any]:
 
 def estimate(pairs: Sequence[Pair]) -> Fit:
     """The best few of a search over every scale and turn are each refined, and the one with most support wins."""
-    middling = max((_refined(pairs, guess, 200) for guess in _search(pairs[:8])), key=lambda fit: fit.agreeing)
+    middling = max((_refined(pairs, guess, 240) for guess in _search(pairs[:8])), key=lambda fit: fit.agreeing)
     return _refined(pairs, _refined(pairs, middling.calibration, 400).calibration, 640)
 
 
@@ -145,7 +146,7 @@ def _refined(pairs: Sequence[Pair], guess: Calibration, side: int) -> Fit:
     """Each block of each thermal view is looked for nearby in its registered partner. Outliers are voted out."""
     import cv2
 
-    size = _scaled(guess.thermal, min(side / max(guess.thermal), max(1, 200 / max(guess.thermal))))
+    size = _scaled(guess.thermal, max(min(side / max(guess.thermal), 1), 180 / min(guess.thermal)))
     columns, rows = (np.linspace(REACH, length - REACH, BLOCKS + 1).astype(int).tolist() for length in size)
 
     def matches(pair: Pair) -> list[tuple[np.ndarray, np.ndarray]]:
@@ -164,15 +165,34 @@ def _refined(pairs: Sequence[Pair], guess: Calibration, side: int) -> Fit:
 
     points = np.array([x for found in prefetch(matches, pairs) for x in found], np.float32).reshape(-1, 2, 2)
     start, end = points[:, 0].copy(), points[:, 1].copy()
-    change, kept = cv2.estimateAffinePartial2D(start, end, ransacReprojThreshold=2) if len(points) > 2 else (None, None)
-    if change is None or kept is None or not 0.8 < np.linalg.det(change[:, :2]) < 1.25:
+    change = cv2.estimateAffinePartial2D(start, end, ransacReprojThreshold=NEAR)[0] if len(points) > 2 else None
+    if change is None or not 0.8 < np.linalg.det(change[:, :2]) < 1.25:
         return Fit(guess, 0, len(points), 0, 0)
-    start, end = start[kept[:, 0] > 0], end[kept[:, 0] > 0]
+    for _ in range(3):
+        change = _evenly_fitted(start, end, _errors(start, end, change) < 1.5 * NEAR, change)
+    errors = _errors(start, end, change)
+    if not (agreeing := errors < NEAR).any():
+        return Fit(guess, 0, len(points), 0, 0)
     matrix = guess.between(guess.visible, size) @ np.r_[change, [[0, 0, 1]]]
     better = Calibration(matrix, guess.visible, size).between(guess.visible, guess.thermal)
-    spread = cv2.contourArea(cv2.convexHull(start)) / math.prod(size) / (1 - 1 / BLOCKS) ** 2
-    error = np.median(np.hypot(*(start @ change[:, :2].T + change[:, 2] - end).T)) * guess.thermal[0] / size[0]
-    return Fit(Calibration(better, guess.visible, guess.thermal), len(start), len(points), spread, float(error))
+    spread = cv2.contourArea(cv2.convexHull(start[agreeing])) / math.prod(size) / (1 - 1 / BLOCKS) ** 2
+    error = float(np.median(errors[agreeing])) * guess.thermal[0] / size[0]
+    return Fit(Calibration(better, guess.visible, guess.thermal), int(agreeing.sum()), len(points), spread, error)
+
+
+def _errors(start: np.ndarray, end: np.ndarray, change: np.ndarray) -> np.ndarray:
+    return np.hypot(*(start @ change[:, :2].T + change[:, 2] - end).T)
+
+
+def _evenly_fitted(start: np.ndarray, end: np.ndarray, kept: np.ndarray, before: np.ndarray) -> np.ndarray:
+    """Least squares in which each place counts once, or the busy middle of a frame would decide for its corners."""
+    places, place, counts = np.unique(start[kept], axis=0, return_inverse=True, return_counts=True)
+    if len(trusted := np.flatnonzero(counts >= counts.max(initial=0) / 5)) < 3:
+        return before
+    source = places[trusted] @ (1, 1j)
+    target = np.array([np.median(end[kept][place == i], 0) for i in trusted]) @ (1, 1j)
+    turn, shift = np.polyfit(source, target, 1)
+    return np.array([[turn.real, -turn.imag, shift.real], [turn.imag, turn.real, shift.imag]])
 
 
 def _overlay(pairs: Sequence[Pair], calibration: Calibration) -> Image.Image:
