@@ -1,6 +1,7 @@
 """Where on the ground a pixel is, taking the ground to be level and the lens to be a pinhole."""
 
 import math
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -51,6 +52,7 @@ def locate(shot: Shot, size: tuple[int, int], pixel: tuple[float, float], height
     return Position("ground", basis, round(latitude, 7), round(longitude, 7), round(radius, 1))
 
 
+@lru_cache(16)  # A frame's detections share them.
 def _turn(yaw: float, pitch: float, roll: float) -> np.ndarray:
     """From the camera's forward, right and down to north, east and down."""
     (a, b, c), (p, q, r) = np.cos(angles := np.radians([yaw, pitch, roll])), np.sin(angles)

@@ -35,8 +35,9 @@ class Detections:
     def __len__(self) -> int:
         return len(self.scores)
 
-    def above(self, threshold: float) -> "Detections":
-        count = int((self.scores.astype(float) >= threshold).sum())
+    def above(self, threshold: float, more: int = 0) -> "Detections":
+        """Those that score `threshold` or more, and the next `more`."""
+        count = int((self.scores.astype(float) >= threshold).sum()) + more
         return Detections(self.boxes[:count], self.scores[:count], self.labels[:count], self.class_ids[:count])
 
 

@@ -23,7 +23,7 @@ from .pictures import draw
 from .predictor import Detections, Predictor, Ready
 from .terminal import complain, tracked
 
-WEAK = 0.05  # The report reaches down to this score.
+WEAK, MOST_WEAK = 0.05, 25  # Below the threshold, the report has so many candidates of a frame, down to this score.
 FRAMES, PICTURES, VIDEOS = "frames", "pictures", "videos"
 type Record = dict[str, Any]
 
@@ -148,7 +148,8 @@ class Searcher:
 
     def _stream[T](self, frames: Iterable[tuple[T, Ready]]) -> Iterator[tuple[T, Detections]]:
         floor = min(self.settings.threshold, WEAK) if self.settings.pictures else self.settings.threshold
-        return self.detector.stream(frames, self.total, Limits(floor))
+        searched = self.detector.stream(frames, self.total, Limits(floor))
+        return ((tag, found.above(self.settings.threshold, MOST_WEAK)) for tag, found in searched)
 
     def _close(self, key: str, error: str | None, unused: str | None) -> None:
         for reason in filter(None, (error, unused)):
