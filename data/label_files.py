@@ -24,7 +24,7 @@ def read_class_names(path: Path) -> tuple[str, ...]:
         except (RecursionError, yaml.YAMLError) as error:
             raise InputError(f"{path} is not valid YAML ({' '.join(str(error).split())}): correct it") from error
         with reading(path, "names"):
-            given = given["names"]
+            given = dict(given or {})["names"]
             given = [given[str(number)] for number in range(len(given))] if isinstance(given, dict) else given
             names = [name.strip() for name in given] if isinstance(given, list) else []
     for number, name in enumerate(names):
@@ -53,6 +53,8 @@ def read_nii(path: Path, _: Sequence[str]) -> Labels:
     def row(x1: float, y1: float, x2: float, y2: float, kind: float, occluded: float, bad: float) -> Row:
         if kind not in (0, 1, 2) or not {occluded, bad} <= {0, 1}:
             raise ValueError("type must be 0, 1 or 2, and occluded and bad 0 or 1")
+        if 0 < min(x2 - x1, y2 - y1) < 0.9 and min(x2, y2) < 5:
+            raise ValueError("the box is under a pixel across: write pixels, with no thousands separator")
         return _corners(x1, y1, x2, y2, 0, kind == 2 or bad == 1)
 
     return Labels.from_rows(_lines(path, ("x1", "y1", "x2", "y2", "type", "occluded", "bad"), row))
@@ -68,7 +70,7 @@ def _lines(path: Path, columns: Sequence[str], row: Callable[..., Row]) -> list[
     rows = []
     for number, line in enumerate(read_text(path).split("\n"), 1):
         try:
-            if len(fields := line.split()) == len(columns):
+            if len(fields := line.replace('"', " ").split()) == len(columns):
                 rows.append(row(*map(finite, fields)))
             elif fields:
                 wanted = f"{len(columns)} values ({', '.join(columns)}) between spaces or tabs"

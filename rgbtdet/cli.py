@@ -1,6 +1,7 @@
 """The command line: parsing, and one clear message for whatever goes wrong with the input."""
 
 import ctypes
+import io
 import logging
 import os
 import platform
@@ -33,6 +34,8 @@ COMMANDS: dict[str, Any] = {
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     command = tyro.extras.subcommand_cli_from_dict(
         COMMANDS,
         prog="rgbtdet",

@@ -74,6 +74,9 @@ def test_nii_ignores_visible_only_and_bad_boxes(tmp_path):
     )
     labels = read_nii(tmp_path / "a.txt", ["person"])
     assert labels.ignored.tolist() == labels.crowd.tolist() == [False, False, True, True]
+    (tmp_path / "a.txt").write_text("1.010\t20\t1.050\t90\t0\t0\t0")
+    with pytest.raises(InputError, match=r"line 1: .*thousands"):
+        read_nii(tmp_path / "a.txt", ["person"])
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -188,6 +191,7 @@ def test_an_unknown_layout_says_what_was_looked_for_and_found(tmp_path):
         "\n" + CLEAN.replace("\n", " \n\n"),
         CLEAN.replace(" ", "\t").strip(),
         CLEAN.replace("0 0.5", "0.0 5e-1"),
+        CLEAN.replace("0.5", '"0.5"'),
     ],
 )
 def test_yolo_files_as_people_save_them(tmp_path, text):
