@@ -79,11 +79,11 @@ class OfFiles:
 @dataclass(frozen=True, kw_only=True)
 class OfPreset:
     model: str = "hybrid"
-    """baseline, qa2fdet, coxnet, coxnet-p2 or hybrid."""
+    """baseline, qa2fdet, coxnet, coxnet-p2, hybrid or hybrid-lite."""
     backbone: str | None = None
-    """Any timm backbone with a feature pyramid. The presets have resnet50."""
+    """Any timm backbone with a feature pyramid. By default resnet50, but for hybrid-lite."""
     channels: int | None = None
-    """Width of the pyramid and the head. The presets have 256."""
+    """Width of the pyramid and the head. The papers have 256, and hybrid 128."""
     size: tuple[int, int] | None = None
     """Width and height of the input. The presets have 640 512."""
     modality: Modality = "both"

@@ -10,6 +10,7 @@ from .options import Augmentation
 
 DRAWS = {"flip": 1, "zoom": 1, "crop": 2, "shift": 2, "drop": 1, "paste": 1, "visible": 5, "thermal": 3}
 DRAWS |= {"invert": 1, "sensor": 7, "focus": 2}
+MAX_SHIFT = 32  # Pixels: as far as the hybrids look.
 FOCUS = 0.6  # The share of small crops that are placed on a box.
 
 
@@ -33,7 +34,7 @@ def augment(frames: Frames, targets: Targets, draws: Tensor, how: Augmentation) 
         offset = torch.where(focused, onto.clamp_min(0).minimum(whole - extent), offset)
     paired = frames.visible is not None and frames.thermal is not None
 
-    shift = paired * how.shift * frames.tensors[0].shape[3] * (2 * draw["shift"] - 1)
+    shift = paired * min(how.shift * frames.tensors[0].shape[3], MAX_SHIFT) * (2 * draw["shift"] - 1)
     visible, thermal = frames[:2]
     if visible is not None:
         visible = _resample(visible, frames.extent, scale, offset - shift, flip, (width, height))

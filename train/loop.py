@@ -138,7 +138,7 @@ class Training:
     def step(self, batch: Batch) -> dict[str, torch.Tensor]:
         first = self.progress.step == 0
         torch.manual_seed(hash((self.options.seed, self.progress.step, ranks.rank())))  # For noise, and dropout.
-        frames, targets = batch.augmented(self.options.augment, self.trainer.speed.device)
+        frames, targets = batch.augmented(self.options.augmentation, self.trainer.speed.device)
         if first:
             ranks.on_first(lambda: self.folder.write(run.BATCH, plots.batch(frames, targets, self.validation.classes)))
         return self.trainer.step(frames, targets)

@@ -2,7 +2,7 @@
 
 import math
 import os
-from dataclasses import astuple, dataclass, field
+from dataclasses import astuple, dataclass
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Literal
@@ -17,14 +17,14 @@ RecipeName = Literal["modern", "paper"]
 
 @dataclass(frozen=True)
 class Augmentation:
-    """Half of the frames are always mirrored, as in the papers. These add to that."""
+    """Half of the frames are always mirrored, as in the papers. `--recipe modern` adds these."""
 
     zoom: float = 1.0
     """The most that a frame is enlarged, and then cropped, or reduced."""
     light: float = 0.0
     """The most that the logarithm of a view's gamma or gain changes."""
     shift: float = 0.0
-    """The most that the visible view moves on its own, in input widths."""
+    """The most that the visible view moves on its own, in input widths, and never over 32 px."""
     drop: float = 0.0
     """The share of frames with a black visible view. Half as many have a black thermal one."""
     paste: float = 0.0
@@ -37,6 +37,9 @@ class Augmentation:
     """Learn from a window of this share of each side, mostly placed on a box. 0.5 makes a step four times as cheap."""
 
 
+MODERN = Augmentation(shift=0.05, drop=0.1)
+
+
 @dataclass(frozen=True)
 class TrainOptions:
     """Train a detector, scoring it after each epoch."""
@@ -46,11 +49,11 @@ class TrainOptions:
     out: Path
     """The run's folder. One that holds an earlier run is refused, unless it is resumed."""
     model: str | None = None
-    """baseline, qa2fdet, coxnet, coxnet-p2 or hybrid. By default hybrid, or the model of --init."""
+    """baseline, qa2fdet, coxnet, coxnet-p2, hybrid or hybrid-lite. By default hybrid, or the model of --init."""
     backbone: str | None = None
-    """Any timm backbone with a feature pyramid. The presets have resnet50."""
+    """Any timm backbone with a feature pyramid. By default resnet50, but for hybrid-lite."""
     channels: int | None = None
-    """Width of the pyramid and the head. The presets have 256."""
+    """Width of the pyramid and the head. The papers have 256, and hybrid 128."""
     size: tuple[int, int] | None = None
     """Width and height of the input. The presets have 640 512."""
     epochs: int | None = None
@@ -80,7 +83,7 @@ class TrainOptions:
     """Go on with the run in --out, if there is one."""
     lr: float | None = None
     """Peak learning rate, in place of the recipe's."""
-    augment: Augmentation = field(default_factory=Augmentation)
+    augment: Augmentation = MODERN
     average: float = 0.0
     """Score and save an average of the weights over about this share of the steps so far."""
     holdout: float = 0.0
@@ -95,6 +98,10 @@ class TrainOptions:
     """Memory for decoded frames, in each process. By default they share a quarter of the machine's."""
     tensorboard: bool = False
     """Also log to TensorBoard, which is the extra of that name."""
+
+    @property
+    def augmentation(self) -> Augmentation:
+        return Augmentation() if self.recipe == "paper" else self.augment
 
     @property
     def cache_bytes(self) -> float:
@@ -119,6 +126,7 @@ class TrainOptions:
             "--average, --augment.light, .shift, .paste, .invert and .sensor must be from 0 to 1": all(
                 0 <= x <= 1 for x in (self.average, *astuple(self.augment)[1:])
             ),
+            "--recipe paper only mirrors: leave out --augment": self.recipe != "paper" or self.augment == MODERN,
             "--holdout must be a fraction below 1": 0 <= self.holdout < 1,
         }
         if broken := [rule for rule, holds in rules.items() if not holds]:
