@@ -51,11 +51,13 @@ def count_frames(path: Path) -> int:
 
 def moments(path: Path) -> Iterator[Moment]:
     with _opened(path) as stream:
-        stream.cctx.thread_type, start = "AUTO", None
+        stream.cctx.thread_type, start, number = "AUTO", None, 0
         for number, frame in enumerate(stream.container.decode(stream)):
             time = number / float(stream.guessed_rate or 30) if frame.time is None else frame.time
             start = time if start is None else start
             yield Moment(time - start, frame)
+        if number + 1 < 0.95 * stream.frames - 2:  # An editor's cut may hide a few.
+            raise InputError(f"{path} ends after {number + 1} of its {stream.frames} frames: copy it again")
 
 
 def matched(lead: Iterator[Moment], other: Iterator[Moment], lag: float = 0) -> Iterator[tuple[Moment, Moment | None]]:

@@ -62,7 +62,8 @@ class FastEngine(Engine):
     def __init__(self, model: Detector, speed: Speed, compile: bool | None = None) -> None:
         super().__init__(model.eval(), replace(speed, compile_mode=None))
         self.reference = Engine(model, replace(self.speed, backend="reference"))
-        self.compile_after = {None: REPAYING[speed.device.type], True: 0, False: torch.inf}[compile]
+        repaying = REPAYING[speed.device.type] * max(256 / model.config.channels, 1)  # A narrow model gains less.
+        self.compile_after = {None: repaying, True: 0, False: torch.inf}[compile]
         self.captures = speed.device.type == "cuda" and kernels.HAS_TRITON
         self.shapes: dict[Any, Shape] = {}
         self.levels: Any = ()

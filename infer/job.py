@@ -35,6 +35,8 @@ def predict(detector: Predictor, places: Places, out: Path, settings: Settings) 
         "tile": detector.tile_scale,
     }
     with locked(out), journal.opened(out / JOURNAL, identity) as known:
+        for partial in (*out.glob(".*.partial"), *(out / VIDEOS).rglob(".*.partial")):
+            partial.unlink()
         inputs = zlib.crc32(repr(list(shoots)).encode())
         if (closed := known.get("closed")) and closed["inputs"] != inputs:
             raise InputError(f"{out} holds an earlier run, of files that have changed: name a new folder with --out")

@@ -16,6 +16,8 @@ from rgbtdet.train.options import RecipeName, TrainOptions
 if TYPE_CHECKING:
     from rgbtdet.infer.predictor import Predictor
 
+RESULTS = ("detections.json", "labels.json", "settings.json", "calibration.json")
+
 
 @dataclass(frozen=True, kw_only=True)
 class Reporting:
@@ -24,9 +26,14 @@ class Reporting:
 
     def run(self) -> None:
         if self.json:
-            paths = [path for name, path in vars(self).items() if isinstance(path, Path) and name != "json"]
-            if self.json.is_dir() or any(self.json.resolve() == path.resolve() for path in paths):
-                raise InputError(f"{self.json} is a folder, or one of this command's inputs: give --json a new file")
+            target = self.json.resolve()
+            paths = {name: x.resolve() for name, x in vars(self).items() if isinstance(x, Path) and name != "json"}
+            among = [name for name, path in paths.items() if target.is_relative_to(path)]
+            taken = target.name in RESULTS if among == ["out"] else among and (target.exists() or "folder" in among)
+            if taken or target.is_dir() or target in paths.values():
+                raise InputError(
+                    f"{self.json} is a folder, or one of this command's inputs or results: give --json a new file"
+                )
         figures = self.report()
         if self.json:
             write_json(self.json, figures)

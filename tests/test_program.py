@@ -159,7 +159,7 @@ def test_a_callers_modes_change_nothing():
 
 
 def test_only_a_long_job_compiles_and_it_needs_no_compiler(monkeypatch):
-    monkeypatch.setitem(REPAYING, "cpu", 3)
+    monkeypatch.setitem(REPAYING, "cpu", 3 * 16 / 256)
     model = random_model(small("baseline"))
     frames = random_frames(model.config, 1, CPU)
     counting, told = FastEngine(model, Speed(CPU)), FastEngine(model, Speed(CPU))

@@ -2,6 +2,8 @@
 
 import ast
 import json
+import re
+import shutil
 import subprocess
 import sys
 import time
@@ -102,3 +104,24 @@ def test_a_worker_that_is_timing_stops_the_others(tmp_path):
         while beat.read_text() == stopped_at:
             time.sleep(0.01)
     assert not list(tmp_path.glob("*.pid"))
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/python.md"])
+def test_the_docs_python_examples_run(page, scenes, weights, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name, source in {"a.jpg": "visible", "b.jpg": "thermal"}.items():
+        shutil.copy(scenes / "val" / source / "00000.jpg", name)
+    shutil.copy(weights, "best.safetensors")
+    [example] = re.findall(r"(?s)```python\n(.*?)```", (ROOT / page).read_text("utf-8"))
+    exec(example, names := {})
+    assert names["found"].boxes.shape == (len(names["found"].labels), 4)
+
+
+def test_the_docs_links_lead_somewhere():
+    for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
+        for name, anchor in re.findall(r"\]\(([\w./-]*)#?([\w-]*)\)", page.read_text("utf-8")):
+            target = page.parent / name if name else page
+            assert target.exists(), (page, name)
+            if anchor:
+                titles = re.findall(r"(?m)^#+ (.*)", target.read_text("utf-8"))
+                assert anchor in [re.sub(r"[^\w -]", "", x).lower().replace(" ", "-") for x in titles], (page, anchor)

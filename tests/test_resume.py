@@ -54,7 +54,8 @@ def before_step(monkeypatch, number, action):
     [("modern", signal.SIGINT, 5, KeyboardInterrupt), ("paper", signal.SIGTERM, 3, SystemExit)],
 )
 def test_a_signal_saves_and_the_resumed_run_is_bit_identical(options, monkeypatch, recipe, number, step, stop):
-    options = replace(options, recipe=recipe, average=0.3, augment=Augmentation(1.4, 0.3, 0.04, 0.1, 0.5))
+    everything = Augmentation(1.4, 0.3, 0.04, 0.1, 0.5, 0.2, 0.5, 0.8) if recipe == "modern" else options.augment
+    options = replace(options, recipe=recipe, average=0.3, augment=everything, score_every=1 + (recipe == "paper"))
     train(replace(options, out=options.out / "unbroken"), MODEL)
     before_step(monkeypatch, step, lambda: signal.raise_signal(number))
     with pytest.raises(stop):
@@ -134,7 +135,7 @@ def test_kills_leave_files_that_load_and_change_no_bit(scenes, tmp_path, kills):
     subprocess.run(command(scenes, tmp_path / "unbroken", epochs), check=True)
     for kill in range(kills):
         with subprocess.Popen(command(scenes, out, epochs), stdout=subprocess.PIPE) as process:
-            assert process.stdout.readline().startswith(b"Training on")
+            assert any(line.startswith(b"Training on") for line in process.stdout)
             if kill % 2:  # While a file is being written.
                 while not list(out.glob(".*.safetensors.*.partial")) and process.poll() is None:
                     pass

@@ -110,7 +110,7 @@ def test_train_then_eval(cli, scenes, tmp_path):
 def test_a_thermal_only_set_with_a_holdout_needs_no_val(options, tmp_path):
     data = shutil.copytree(options.data, tmp_path / "data", ignore=shutil.ignore_patterns("visible", "val*"))
     train(replace(options, data=data, holdout=0.25, epochs=1), small("qa2fdet", size=(192, 128)))
-    model, max_scale, facts, _ = load_weights(options.out / "best.safetensors")
+    model, max_scale, facts, *_ = load_weights(options.out / "best.safetensors")
     assert (model.config.modality, max_scale, facts["split"]) == ("thermal", 2, "holdout")
 
 

@@ -26,7 +26,7 @@ def without_tf32():
 
 @pytest.mark.slow
 def test_a_compiled_step_through_the_kernels_matches_the_reference(monkeypatch, without_tf32):
-    config = small("hybrid")
+    config = small("hybrid", tower="two")
     reference = random_model(config).to(DEVICE, memory_format=torch.channels_last).train()
     reference.freeze(pretrained=True)
     model = deepcopy(reference)
