@@ -45,7 +45,7 @@ class GSA(nn.Module):
     def describe(self, f: Tensor) -> Tensor:
         """A unit vector for how each cell differs from its surroundings: wide even areas match at any shift."""
         f = self.project(f.detach())
-        return F.normalize(f - F.avg_pool2d(F.pad(f, (1, 1, 1, 1), "replicate"), 3, 1), dim=1, eps=1e-2)
+        return F.normalize(f[..., 1:-1, 1:-1] - F.avg_pool2d(f, 3, 1), dim=1, eps=1e-2)
 
 
 def correlation(visible: Tensor, thermal: Tensor, radius: int) -> Tensor:

@@ -81,7 +81,7 @@ def test_gpu_check_runs_at_toy_size(tmp_path):
 def test_the_demo_learns(cli, tmp_path):
     assert cli("demo", "--out", tmp_path)[0] == 0
     assert json.loads((tmp_path / "scores.json").read_text())["AP50"] >= 0.6
-    assert Image.open(tmp_path / "results/pictures/00000.jpg").size == (1284, 512)
+    assert Image.open(tmp_path / "results/pictures/thermal/00000.jpg").size == (1284, 512)
 
 
 def test_the_performance_page_shows_the_records():
