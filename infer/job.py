@@ -55,6 +55,9 @@ def predict(detector: Predictor, places: Places, out: Path, settings: Settings) 
                 outputs.write(out, results, settings.threshold, settings.pictures)
                 say(f"What was found so far is in {out}. The same command goes on from there.")
             raise
+        except OSError as error:
+            remedy = "make room, and the same command goes on from there"
+            raise InputError(f"{out} cannot be written to ({error.strerror or error}): {remedy}") from error
         figures = results.figures(settings.threshold)
         if closed and closed["figures"] == figures:
             say(f"{out} holds this job's results already, and is left as it is")

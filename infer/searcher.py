@@ -1,7 +1,7 @@
 """Searching a job's pictures and videos, and noting each frame's result in its journal."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import nullcontext
+from contextlib import ExitStack
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -119,11 +119,13 @@ class Searcher:
             tracked(_until_error(prefetch(load, decoded), errors), video.count_frames(shoot.paths.main), name)
         )
         best = (-1, 0.0)  # The second, and its highest score so far.
-        with video.recording(self.out / VIDEOS / name) if self.settings.pictures else nullcontext() as recorder:
+        with ExitStack() as held:
+            recorder = None  # Until a frame has been read.
             for times, loaded, found in self._recalled(key, frames):
                 record, now = self._record(loaded, found) | times, (int(times["time"]), float(found.scores[:1].sum()))
                 lost[:] = lost or filter(None, [loaded.unused])
-                if recorder:
+                if self.settings.pictures:
+                    recorder = recorder or held.enter_context(video.recording(self.out / VIDEOS / name))
                     if len(found) and now > best:
                         best, record["files"] = now, self._keep(loaded, f"{shoot.relative}.{now[0]:05}")
                     pair = loaded.capture.pair

@@ -45,6 +45,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     keep_freed_memory()
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # The profiler logs its start and stop as errors.
     logging.getLogger("timm").setLevel(logging.ERROR)  # It lists the classifier's weights, which no stream uses.
+    logging.getLogger("torch.utils.flop_counter").setLevel(logging.ERROR)  # It misses Triton, which is optional.
     said: set[str] = set()
 
     def note(message: Warning | str, *_: Any, **__: Any) -> None:

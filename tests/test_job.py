@@ -1,6 +1,7 @@
 import csv
 import json
 import shutil
+import sys
 from dataclasses import replace
 from xml.etree import ElementTree
 
@@ -142,3 +143,21 @@ def test_a_broken_video_costs_only_itself(cli, weights, card, tmp_path):
     frames, skipped = results(tmp_path / "out").values()
     assert (len(frames), frames[-1]["visible"]) == (14, None)
     assert ["not a readable video" in x["reason"] for x in skipped] == [True, True]
+    assert [path.name for path in (tmp_path / "out/videos").iterdir()] == ["DJI_0009_T.MP4"]
+
+
+def test_without_pyav_the_pictures_are_still_searched(cli, weights, card, tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "av", None)
+    status, _, err = cli("predict", card, "--weights", weights, "--out", tmp_path / "out")
+    assert (status, "rgbtdet[video]" in err, len(results(tmp_path / "out")["frames"])) == (0, True, 4)
+
+
+def test_a_full_disk_is_named_and_the_job_goes_on_afterwards(cli, weights, scenes, tmp_path, monkeypatch):
+    def full(*_, **__):
+        raise OSError(28, "No space left on device")
+
+    command = ["predict", scenes / "val", "--weights", weights, "--out", tmp_path]
+    with monkeypatch.context() as patch:
+        patch.setattr(Image.Image, "save", full)
+        assert "cannot be written to (No space left on device)" in cli(*command)[2]
+    assert (cli(*command)[0], len(results(tmp_path)["frames"])) == (0, 4)
