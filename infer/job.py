@@ -12,7 +12,7 @@ from ..data.cards import Card, Places, Shoot, read_card
 from ..data.errors import InputError
 from ..data.files import locked, refuse_to_overwrite
 from ..data.pairing import Paths, contents
-from ..data.pairs import read_capture
+from ..data.pairs import read_capture, read_thermal
 from ..data.video import count_frames
 from . import journal, outputs
 from .journal import WHOLE, Journal
@@ -124,7 +124,14 @@ def _searchable(card: Card, detector: Predictor, places: Places) -> list[Shoot]:
     names = " and ".join(str(place) for place, _ in places)
     if not card.shoots:
         raise InputError(f"there is no image or video to search in {names} (found {contents(places[0][0])})")
-    used = detector.usable([view for view in Paths._fields if any(getattr(x.paths, view) for x in card.shoots)])
+    given = [view for view in Paths._fields if any(getattr(x.paths, view) for x in card.shoots)]
+    if not places[0][0].is_dir() and not card.shoots[0].is_video:  # Files that were named one by one must be of use.
+        visible, thermal = card.shoots[0].paths
+        if thermal and "visible" not in detector.config.views:
+            read_thermal(thermal, visible)
+        else:
+            read_capture(visible, thermal, detector.calibration)
+    used = detector.usable(given)
     shoots = []
     for shoot in card.shoots:
         if getattr(shoot.paths, used[-1]):
@@ -133,11 +140,6 @@ def _searchable(card: Card, detector: Predictor, places: Places) -> list[Shoot]:
             card.skipped[shoot.paths.main] = f"it has no {used[-1]} partner"
     if len(used) == 2 and not all(all(x.paths) for x in shoots):
         detector.usable(["thermal"])
-    if len(shoots) == 1 and not places[0][0].is_dir() and not shoots[0].is_video:
-        # Files that were named one by one must be of use.
-        read_capture(
-            shoots[0].paths.visible if "visible" in used else None, shoots[0].paths.thermal, detector.calibration
-        )
     return shoots
 
 

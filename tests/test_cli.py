@@ -49,6 +49,10 @@ def test_help_and_scoring_do_not_import_torch():
         ("eval --data {scenes} --weights {weights} --json {scenes}/val_thermal.json", "this command's inputs"),
         ("predict {scenes}/val --weights {weights} --out {tmp}/text.jpg/out", "Not a directory"),
         ("train --data {scenes} --out {tmp}/out --recipe paper --augment.zoom 2", "only mirrors"),
+        (
+            "predict --visible {scenes}/val/thermal/00000.jpg --thermal {scenes}/val/visible/00000.jpg --out {tmp}/out",
+            "wrong way round",
+        ),
         ("check {tmp}", "Found text.jpg"),
         ("study ablation --data {scenes} --out {tmp}/out --tables 4", "no table '4'"),
         ("predict {scenes}/val --weights {tmp}/none --out {tmp}/out", "none does not exist"),

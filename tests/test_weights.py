@@ -37,7 +37,7 @@ def outputs(model):
     return torch.cat([head.logits, head.boxes], -1)[0, ::9].tolist()
 
 
-@pytest.mark.parametrize("name", ["v1-hybrid", "v1-qa2fdet"])
+@pytest.mark.parametrize("name", ["v1-hybrid", "v1-hybrid-trust", "v1-qa2fdet"])
 def test_released_formats_still_open_and_mean_the_same(name, tmp_path):
     """The samples are never edited: a change that fails here needs a new format version and a migration."""
     sample = json.loads((ROOT / f"tests/formats/{name}.json").read_text())
