@@ -154,7 +154,7 @@ class Predictor:
             boxes = rows[:, :4] / np.tile(part.extent, 2) * np.tile(part.size, 2) + np.tile(corner, 2)
             found.append(np.c_[boxes, rows[:, 4:]])
             if len(found) == len(frame.parts):
-                rows, found = tiles.join(frame.tiling, found, self.config.nms_iou)[: limits.per_frame], []
+                rows, found = tiles.join(frame.tiling, found, self.config.nms_iou), []
                 boxes = rows[:, :4] / np.tile(frame.parts[0].size, 2) * np.tile(frame.size, 2)
                 scores, ids = rows[:, 4].astype(np.float32), rows[:, 5].astype(np.int64)
                 yield tag, Detections(boxes.astype(np.float32), scores, [self.classes[i] for i in ids], ids)
