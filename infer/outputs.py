@@ -108,13 +108,14 @@ def _kml(found: Found, threshold: float) -> Iterator[str]:
 
 def _html(found: Found, threshold: float) -> Iterator[str]:
     def brief(frame: Record) -> list[Any]:
-        rows = [
-            [round(x["score"], 4), x["label"], *(round(side, 1) for side in x["box"]), *x.get("position", {}).values()]
-            for x in frame["detections"]
-        ]
+        rows, bases = [], dict[tuple[str, ...], int]()  # A frame's positions rest on one or two things.
+        for x in frame["detections"]:
+            position = list(x.get("position", {}).values())
+            place = position and [bases.setdefault(tuple(position[:2]), len(bases)), *position[2:]]
+            rows.append([round(x["score"], 4), x["label"], *(round(side, 1) for side in x["box"]), *place])
         name = printable(frame["thermal"] or frame["visible"])
         facts = (frame.get(key) for key in ("width", "height", "files", "drone", "taken", "time"))
-        return [name, *facts, rows]
+        return [name, *facts, list(bases), rows]
 
     before, after = files(__package__).joinpath("report.html").read_text(encoding="utf-8").split("RESULTS")
     yield f'{before}{{"threshold": {threshold}, "weak": {min(threshold, WEAK)}, "frames": '

@@ -1,6 +1,7 @@
 """A frame's views side by side, with its boxes."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -34,7 +35,6 @@ def draw_marks(pair: Pair, marks: Sequence[Mark]) -> Image.Image:
     scale = min(max(1, MIN_WIDTH // max(pair.size)), MAX_WIDTH / max(pair.size))
     width, height = (max(round(side * scale), 1) for side in pair.size)
     views = [image for image in pair if image]
-    font = ImageFont.load_default(12)
     sheet = Image.new("RGB", ((width + GAP) * len(views) - GAP, height), "white")
     for number, view in enumerate(views):
         panel = view.resize((width, height), Image.Resampling.BILINEAR).convert("RGB")
@@ -43,7 +43,18 @@ def draw_marks(pair: Pair, marks: Sequence[Mark]) -> Image.Image:
             x1, y1, x2, y2 = (side * scale + gap for side, gap in zip(box, (-2, -2, 1, 1), strict=True))
             text = printable(label)
             pen.rectangle((x1, y1, x2, y2), outline=colour)
-            corner = max(min(x1, width - font.getlength(text)), 0), y1 - 15 if y1 >= 15 else y2 + 1
-            pen.text(corner, text, colour, font, stroke_width=1, stroke_fill="black")
+            if text:
+                tag = _tag(text, colour)
+                panel.paste(
+                    tag, (round(max(min(x1, width - tag.width), 0)), round(y1 - 15 if y1 >= 15 else y2 + 1)), tag
+                )
         sheet.paste(panel, (number * (width + GAP), 0))
     return sheet
+
+
+@lru_cache(1024)  # Outlined text takes longer than all the rest of a picture.
+def _tag(text: str, colour: str) -> Image.Image:
+    font = ImageFont.load_default(12)
+    tag = Image.new("RGBA", (int(font.getlength(text)) + 3, 16))
+    ImageDraw.Draw(tag).text((1, 0), text, colour, font, stroke_width=1, stroke_fill="black")
+    return tag

@@ -70,6 +70,7 @@ class Predictor:
         self.threshold = THRESHOLD if threshold is None else threshold
         self.engine, self.config = engine, engine.model.config
         self.uploader = Uploader(engine.speed.device, self.config.size, max_scale)
+        self.on_gpu = engine.speed.device.type == "cuda"
         self.batch = batch_size(engine.speed.device, self.config.size)
         self.lock = threading.Lock()  # An engine has one set of inputs and outputs.
 
@@ -167,7 +168,7 @@ class Predictor:
         size = self.batch if count > self.batch // 4 else 1
         batches = (x for _, alike in groupby(parts, lambda part: list(part[1].views)) for x in batched(alike, size))
         started = ((batch, self._start([x for _, x in batch], size, count, limits)) for batch in batches)
-        if self.engine.speed.device.type == "cuda":
+        if self.on_gpu:
             started = (current for current, _ in pairwise(chain(started, [None])) if current)
         for batch, download in started:
             yield from zip(batch, download.wait(), strict=False)

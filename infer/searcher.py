@@ -23,7 +23,7 @@ from .pictures import draw
 from .predictor import Detections, Predictor, Ready
 from .terminal import complain, tracked
 
-WEAK, MOST_WEAK = 0.05, 25  # Below the threshold, the report has so many candidates of a frame, down to this score.
+WEAK, MOST_WEAK = 0.05, 10  # Below the threshold, the report has so many candidates of a frame, down to this score.
 FRAMES, PICTURES, VIDEOS = "frames", "pictures", "videos"
 type Record = dict[str, Any]
 
@@ -77,7 +77,9 @@ class Searcher:
                 return error
 
         def readable() -> Iterator[tuple[tuple[str, Shoot, Loaded], Ready]]:
-            for (key, shoot), x in tracked(zip(shoots, prefetch(load, shoots), strict=True), len(shoots), "searching"):
+            for (key, shoot), x in tracked(
+                zip(shoots, prefetch(load, shoots, self.detector.on_gpu), strict=True), len(shoots), "searching"
+            ):
                 if isinstance(x, Loaded):
                     yield (key, shoot, x), x.ready
                 else:
@@ -93,7 +95,7 @@ class Searcher:
                     _save(draw(loaded.capture.pair, strong, loaded.capture.size), self.out / PICTURES / name)
             return key, record, loaded.unused
 
-        for key, record, unused in prefetch(finish, self._stream(readable())):
+        for key, record, unused in prefetch(finish, self._stream(readable()), self.detector.on_gpu):
             self.journal.put(key, 0, record)
             self._close(key, None, unused)
 

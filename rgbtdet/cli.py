@@ -1,6 +1,7 @@
 """The command line: parsing, and one clear message for whatever goes wrong with the input."""
 
 import ctypes
+import gc
 import io
 import logging
 import os
@@ -43,6 +44,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         args=arguments,
     )
     keep_freed_memory()
+    gc.set_threshold(100_000)  # Collecting while PyTorch is imported takes a tenth of a one-frame job.
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # The profiler logs its start and stop as errors.
     logging.getLogger("timm").setLevel(logging.ERROR)  # It lists the classifier's weights, which no stream uses.
     logging.getLogger("torch.utils.flop_counter").setLevel(logging.ERROR)  # It misses Triton, which is optional.
