@@ -50,9 +50,10 @@ def test_the_papers_recipes(name, rate, start):
     [("qa2fdet", "paper", torch.float32), ("coxnet", "paper", torch.float16), ("hybrid", "modern", torch.bfloat16)],
 )
 def test_the_loss_falls(name, recipe, dtype):
-    trainer = Trainer(Detector(small(name)), Speed(CPU, dtype), recipe, steps=40, pretrained=False)
+    steps = 70 if recipe == "modern" else 40  # Its rate is a tenth of theirs.
+    trainer = Trainer(Detector(small(name)), Speed(CPU, dtype), recipe, steps=steps, pretrained=False)
     [batch] = scene_batches(trainer.model.config, 2, 1, CPU)
-    history = [sum(trainer.step(*batch).values()).item() for _ in range(40)]
+    history = [sum(trainer.step(*batch).values()).item() for _ in range(steps)]
     assert history[-1] < 0.8 * history[0]
 
 
