@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+from itertools import product
 
 import pytest
 
@@ -11,11 +12,14 @@ from helpers import DTYPES, ROOT
 
 pytest.importorskip("triton")
 RTX_SHARED_MEMORY = 99 * 1024
+# Each takes up to two minutes. These cover every architecture and every precision; EVERY_TARGET=1 takes all 15 pairs.
+SAMPLE = [(80, "float32"), (86, "float16"), (89, "bfloat16"), (90, "bfloat16"), (120, "bfloat16")]
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("sm", [80, 86, 89, 90, 120])
+@pytest.mark.parametrize(
+    ("sm", "dtype"), list(product(dict(SAMPLE), DTYPES)) if os.environ.get("EVERY_TARGET") else SAMPLE
+)
 def test_kernels_compile_and_fit(sm, dtype):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     command = [sys.executable, ROOT / "tests/compile_kernels.py", str(sm), dtype]
