@@ -65,11 +65,13 @@ def run_step(step: str, options: argparse.Namespace) -> int:
     if kind == "kernels":
         config = PRESETS["coxnet"]  # The papers' widths and levels.
     if toy:
-        config = replace(miniature(config), size=(64, 64))
-        # Training graphs are traced, but not built: that takes a CPU many minutes, and has a test of its own.
-        compiler = "aot_eager" if kind == "train" else "inductor"
-        ours = replace(choose_speed(compile=True), backend="triton", compiler=compiler)
-        plan = replace(plan, ours=ours, seconds=0, best_mode="default", levels=1)
+        # The interpreter's time grows with the cells, so the rehearsal starts at stride 8.
+        config = replace(miniature(config), size=(64, 64), strides=(8, 16, 32), clfm_source="same")
+        # Models' graphs are traced, but not built: that takes a CPU many minutes, and has tests of its own.
+        ours = replace(choose_speed(compile=True), backend="triton", compiler="aot_eager")
+        left_out = "ours" if kind == "model" else "uncompiled"
+        variants = [variant for variant in plan.variants if variant != left_out]
+        plan = replace(plan, ours=ours, variants=variants, seconds=0, best_mode="default", levels=1)
     if kind == "profile":
         shutil.rmtree(out / step, ignore_errors=True)
         with plan.alone():
