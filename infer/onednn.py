@@ -52,6 +52,10 @@ def reuse_residuals(graph: Graph) -> None:
 
 
 def stretches(steps: list[Node]) -> list[list[Node]]:
-    """`steps` in order, with the unbroken runs of convolutions that add in place apart: no compiler takes those."""
+    """`steps` in order, with the unbroken runs of convolutions that add a residual apart: no compiler takes those."""
     runs = [list(run) for _, run in groupby(steps, is_convolution)]
-    return [list(chain(*same)) for _, same in groupby(runs, lambda run: any(map(is_mutating, run)))]
+    return [list(chain(*same)) for _, same in groupby(runs, lambda run: any(map(_adds, run)))]
+
+
+def _adds(node: Node) -> bool:
+    return is_mutating(node) or (is_convolution(node) and node.target is mkldnn._convolution_pointwise.binary)
