@@ -101,6 +101,7 @@ def warm_up(call: Callable[[], Any], model: torch.nn.Module, device: torch.devic
     """Make `call` warm. Returns the time to its first result, and the peak of its tensors with the weights."""
     weights = sum(x.nbytes for x in model.state_dict().values())
     if on_gpu := device.type == "cuda":
+        torch.cuda.empty_cache()  # What the variants before have cached, other processes may need.
         torch.cuda.reset_peak_memory_stats(device)
         before = torch.cuda.memory_allocated(device)
     first = wall_time(call, device)
