@@ -7,11 +7,11 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-from ..data.batches import prefetch
 from ..data.cards import find_inputs
 from ..data.pairing import Paths, pair_folders
 from ..data.pairs import read_pair
 from ..data.scenes import generate
+from ..data.threads import prefetch
 from ..infer.engine import Engine, Limits
 from ..infer.job import predict
 from ..infer.predictor import Predictor

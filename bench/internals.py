@@ -13,9 +13,10 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 from torch import Tensor
 
-from ..data.batches import Frames, Targets, prefetch, stack_targets, to_device
+from ..data.batches import Frames, Targets, stack_targets, to_device
 from ..data.files import write_atomically
 from ..data.splits import Example, Frame
+from ..data.threads import prefetch
 from ..infer.predictor import Predictor
 from ..infer.terminal import tracked
 from ..kernels.dct_pool import BLOCK, basis_and_radius

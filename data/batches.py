@@ -1,10 +1,6 @@
-"""Fitting frames into the network's input, stacking them, and loading ahead."""
+"""Fitting frames into the network's input, and stacking them."""
 
-import os
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor, wait
-from itertools import batched
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -83,25 +79,3 @@ def stack_targets(labels: Sequence[Labels], slots: int) -> Targets:
         boxes[i, :count], classes[i, :count] = frame.boxes, frame.classes
         counted[i, :count], ignored[i, :count] = ~frame.ignored, frame.ignored
     return Targets(*map(torch.from_numpy, (boxes, classes, counted, ignored, np.zeros((len(labels), 2), np.float32))))
-
-
-def prefetch[T, R](load: Callable[[T], R], items: Iterable[T], overlap: bool = True) -> Iterator[R]:
-    """`map`, with threads working a bounded way ahead. Pillow decodes and resizes without the GIL.
-
-    Without `overlap` they rest while the caller works, since a network on the CPU stalls if one core is taken away.
-    """
-    workers = min(os.cpu_count() or 1, 8)
-    with ThreadPoolExecutor(workers) as pool:
-        if not overlap:
-            for chunk in batched(items, max(workers, 4)):
-                futures = [pool.submit(load, item) for item in chunk]
-                wait(futures)
-                yield from (future.result() for future in futures)
-            return
-        pending: deque[Future[R]] = deque()
-        for item in items:
-            pending.append(pool.submit(load, item))
-            if len(pending) > workers:
-                yield pending.popleft().result()
-        while pending:
-            yield pending.popleft().result()

@@ -8,8 +8,8 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from PIL import Image, ImageFilter
 
-from .batches import prefetch
 from .splits import Frame
+from .threads import prefetch
 
 THUMBNAIL, REACH = (48, 36), 4
 SAME_SCENE = 0.7  # Across the 41 cuts in a split of HIT-UAV, the likeness reaches 0.63.

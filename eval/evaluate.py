@@ -4,9 +4,9 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
-from ..data.batches import prefetch
 from ..data.labels import Labels
 from ..data.splits import Example, Split, report_repairs
+from ..data.threads import prefetch
 from ..infer.engine import SCORING
 from ..infer.predictor import Predictor, Ready
 from ..infer.terminal import tracked

@@ -11,7 +11,6 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from ..data.alignment import correlated, edges, peak
-from ..data.batches import prefetch
 from ..data.cards import Card
 from ..data.errors import InputError
 from ..data.files import refuse_to_overwrite
@@ -19,6 +18,7 @@ from ..data.images import read_view
 from ..data.pairing import Paths
 from ..data.pairs import Pair, read_thermal
 from ..data.registration import Calibration, Size
+from ..data.threads import prefetch
 from ..data.video import count_frames, matched, moments
 from .terminal import complain, say
 

@@ -1,7 +1,7 @@
 """The fast path: the model traced and rewritten for each shape of batch, and on a GPU replayed as one CUDA graph."""
 
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -66,7 +66,7 @@ class FastEngine(Engine):
         self.compile_after = {None: repaying, True: 0, False: torch.inf}[compile]
         self.captures = speed.device.type == "cuda" and kernels.HAS_TRITON
         self.shapes: dict[Any, Shape] = {}
-        self.levels: Any = ()
+        self.levels: dict[torch.Size, Sequence[int]] = {}  # The cells of each level, for each canvas.
 
     @torch.inference_mode(False)  # A caller's mode would change the trace, and lock a graph's inputs.
     def search(self, frames: Frames, limits: Limits, job: int = 0) -> kernels.Kept:
@@ -84,7 +84,7 @@ class FastEngine(Engine):
 
     def _run(self, program: Program, *tensors: Tensor) -> Dense:
         scores, boxes = program(*tensors)
-        return Dense(scores, boxes, self.levels)
+        return Dense(scores, boxes, self.levels[tensors[0].shape[2:]])
 
     def _search_with(self, program: Program, frames: Frames, limits: Limits) -> Search:
         def whole(engine: Engine, threshold: Tensor, *tensors: Tensor) -> kernels.Kept:
@@ -111,7 +111,7 @@ class FastEngine(Engine):
 
     def _checked(self, program: Program, frames: Frames) -> Program:
         expected = self.reference.dense(frames.map(lambda x: x[:1]))
-        self.levels = expected.levels
+        self.levels[frames.tensors[0].shape[2:]] = expected.levels
         if (error := self._run(program, *frames.tensors).first.error(expected)) > TOLERANCE[self.speed.dtype]:
             raise RuntimeError(f"its outputs differ from the reference's by {error:.2g}")
         return program

@@ -1,5 +1,6 @@
 """A detector ready for use: images in, boxes in the images' own pixels out."""
 
+import math
 import threading
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
@@ -11,11 +12,14 @@ import numpy as np
 import torch
 from PIL.Image import Resampling
 
-from ..data.batches import prefetch
 from ..data.errors import InputError, InputNotice
 from ..data.images import Source
 from ..data.pairs import Pair, read_capture
 from ..data.registration import Calibration
+from ..data.threads import prefetch
+from ..model.config import MIN_SIDE, ModelConfig
+from ..model.detector import padded
+from ..model.streams import has_fixed_size
 from . import tiles
 from .engine import Engine, Limits
 from .transfer import Download, Prepared, Uploader
@@ -57,6 +61,13 @@ def batch_size(device: torch.device, size: tuple[int, int]) -> int:
     return min(max(room, 1), 16)
 
 
+def canvases(config: ModelConfig) -> list[tuple[int, int]]:
+    """The model's input and, before it, one of under half its area: for 640x512, room for a sensor of 384x288."""
+    small = padded(*(math.ceil(0.6 * side) for side in config.size))
+    fits = min(small) >= 4 * MIN_SIDE and not has_fixed_size(config.backbone)  # A smaller input is quick as it is.
+    return [small, config.size] if fits else [config.size]
+
+
 class Predictor:
     def __init__(
         self,
@@ -69,7 +80,7 @@ class Predictor:
         self.tile_scale, self.calibration = tile_scale, calibration
         self.threshold = THRESHOLD if threshold is None else threshold
         self.engine, self.config = engine, engine.model.config
-        self.uploader = Uploader(engine.speed.device, self.config.size, max_scale)
+        self.uploader = Uploader(engine.speed.device, canvases(self.config), max_scale)
         self.on_gpu = engine.speed.device.type == "cuda"
         self.batch = batch_size(engine.speed.device, self.config.size)
         self.lock = threading.Lock()  # An engine has one set of inputs and outputs.
@@ -164,9 +175,10 @@ class Predictor:
         self, parts: Iterable[tuple[T, Prepared]], count: int, limits: Limits
     ) -> Iterator[tuple[tuple[T, Prepared], np.ndarray]]:
         """A GPU works on a batch while the one before is handed out."""
-        # A short batch is filled up, so that a job builds one shape for each set of views.
+        # A short batch is filled up, so that a job builds one shape for each canvas and set of views.
         size = self.batch if count > self.batch // 4 else 1
-        batches = (x for _, alike in groupby(parts, lambda part: list(part[1].views)) for x in batched(alike, size))
+        runs = groupby(parts, lambda part: (part[1].canvas, *part[1].views))
+        batches = (x for _, alike in runs for x in batched(alike, size))
         started = ((batch, self._start([x for _, x in batch], size, count, limits)) for batch in batches)
         if self.on_gpu:
             started = (current for current, _ in pairwise(chain(started, [None])) if current)

@@ -11,11 +11,11 @@ import numpy as np
 from PIL import Image
 
 from ..data import video
-from ..data.batches import prefetch
 from ..data.cards import Shoot
 from ..data.errors import InputError
 from ..data.images import Source, read_view
 from ..data.pairs import Capture, Unregistered, read_capture, read_thermal, with_visible
+from ..data.threads import prefetch
 from .engine import Limits
 from .ground import locate
 from .journal import WHOLE, Journal

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from PIL.Image import Image, Resampling
 from torch import Tensor
 
-from ..data.batches import Frames, fitted
+from ..data.batches import Frames, fit_scale, fitted
 from ..data.pairs import Pair
 from ..kernels import Kept
 
@@ -20,17 +20,19 @@ class Prepared(NamedTuple):
     views: dict[str, Tensor]  # Each (H, W, C), at any size.
     size: tuple[int, int]  # The width and height that boxes refer to.
     extent: tuple[int, int]  # The same, on the canvas.
+    canvas: tuple[int, int]
 
 
 class Uploader:
-    def __init__(self, device: torch.device, size: tuple[int, int], max_scale: float) -> None:
-        self.device, self.size, self.max_scale = device, size, max_scale
+    def __init__(self, device: torch.device, sizes: Sequence[tuple[int, int]], max_scale: float) -> None:
+        """A picture is fitted to the last of `sizes`, and goes onto the first canvas that holds it."""
+        self.device, self.sizes, self.max_scale = device, sizes, max_scale
         self.stream = torch.cuda.Stream(device) if device.type == "cuda" else None
 
     def prepare(self, pair: Pair) -> Prepared:
-        extent = fitted(pair.size, self.size, self.max_scale)
+        extent = fitted(pair.size, self.sizes[-1], self.max_scale)
         views = {view: self._pinned(image, extent) for view, image in pair._asdict().items() if image}
-        return Prepared(views, pair.size, extent)
+        return Prepared(views, pair.size, extent, next(x for x in self.sizes if fit_scale(extent, x) >= 1))
 
     def _pinned(self, image: Image, extent: tuple[int, int]) -> Tensor:
         if image.width * image.height > MAX_PINNED:
@@ -53,11 +55,11 @@ class Uploader:
         return canvases
 
     def _canvases(self, frames: Sequence[Prepared], batch: int) -> Frames:
-        views = {}
+        views, shape = {}, (batch, *frames[0].canvas[::-1])
         for view, first in frames[0].views.items():
             # Left unfilled: the model reads nothing outside a picture's extent.
-            canvases = torch.empty(batch, *self.size[::-1], first.shape[2], dtype=torch.uint8, device=self.device)
-            for index, (pictures, _, (width, height)) in enumerate(frames):
+            canvases = torch.empty(*shape, first.shape[2], dtype=torch.uint8, device=self.device)
+            for index, (pictures, _, (width, height), _) in enumerate(frames):
                 place(pictures[view], canvases[index, :height, :width])
             views[view] = canvases.movedim(-1, 1)
         extents = [frame.extent for frame in frames] + [(0, 0)] * (batch - len(frames))

@@ -14,6 +14,10 @@ from .layers import enlarged, normed
 DEEPEST_STAGE = 32  # Coarser levels are convolutions on the FPN's last output.
 
 
+def has_fixed_size(backbone: str) -> bool:
+    return bool(timm.get_pretrained_cfg_value(backbone, "fixed_input_size"))
+
+
 class Backbone(nn.Module):
     """The stages of a timm network that have the given strides."""
 
@@ -26,7 +30,7 @@ class Backbone(nn.Module):
         options: dict[str, Any] = {"features_only": True, "in_chans": channels}
         self.blank_shape = (2, channels, 64, 64)
         try:
-            if timm.get_pretrained_cfg_value(name, "fixed_input_size"):
+            if has_fixed_size(name):
                 options["img_size"] = size[::-1]
                 self.blank_shape = (2, channels, size[1], size[0])
             with torch.device("meta"):

@@ -1,3 +1,3 @@
-from rgbtdet.cli import main
+from rgbtdet.cli import program
 
-main()
+program()

@@ -1,5 +1,6 @@
 """The command line: parsing, and one clear message for whatever goes wrong with the input."""
 
+import atexit
 import ctypes
 import gc
 import io
@@ -32,6 +33,22 @@ COMMANDS: dict[str, Any] = {
     "profile": commands.Profile,
     "study": commands.Study,
 }
+
+
+def program() -> None:
+    """`main`, as a process of its own. Taking PyTorch's objects apart at exit would take a fifth of a short job."""
+
+    def leave() -> None:
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(0)
+
+    atexit.register(leave)  # Before any library's handler, so that it runs after them all.
+    try:
+        main()
+    except BaseException:
+        atexit.unregister(leave)
+        raise
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

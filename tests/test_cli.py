@@ -21,8 +21,9 @@ def test_help(cli, command):
     assert "--json" in out
 
 
-def test_help_and_scoring_do_not_import_torch():
-    code = "import sys, rgbtdet.cli, rgbtdet.eval.files, rgbtdet.eval.report; print('torch' in sys.modules)"
+def test_help_scoring_and_calibrating_do_not_import_torch():
+    modules = "rgbtdet.cli, rgbtdet.eval.files, rgbtdet.eval.report, rgbtdet.infer.calibrate"
+    code = f"import sys, {modules}; print('torch' in sys.modules)"
     assert python(code).stdout == "False\n"
 
 
@@ -71,6 +72,15 @@ def test_bad_input_gives_one_message_and_writes_nothing(cli, scenes, weights, tm
     assert message.startswith("error: ")
     assert cause in message
     assert [path.name for path in tmp_path.iterdir()] == ["text.jpg"]
+
+
+@pytest.mark.parametrize(("ending", "status"), [("pass", 0), ("sys.exit(3)", 3), ("1 / 0", 1)])
+def test_the_program_leaves_with_its_status_after_exit_handlers_and_output(ending, status, monkeypatch):
+    monkeypatch.delenv("PYTHONUNBUFFERED", raising=False)
+    main = f"def main(): atexit.register(print, 'late', end=''); {ending}"
+    code = f"import atexit, sys, rgbtdet.cli as cli\n{main}\ncli.main = main; cli.program()"
+    result = subprocess.run([sys.executable, "-P", "-c", code], capture_output=True, text=True, check=False)
+    assert (result.returncode, result.stdout) == (status, "late")
 
 
 def test_names_stay_text_in_the_terminal(capsys):

@@ -19,7 +19,7 @@ MatMul Max MaxPool Min Mul Neg NonMaxSuppression Not Or Pad Pow Reciprocal Reduc
 ReduceSum Relu Reshape Resize Shape Sigmoid Slice Softmax Split Sqrt Squeeze Sub Tanh Tile TopK Transpose Unsqueeze
 Where
 """
-SLOW = [pytest.param(name, "both", marks=pytest.mark.slow) for name in ("qa2fdet", "coxnet", "hybrid")]
+SLOW = [pytest.param(name, "both", marks=pytest.mark.slow) for name in ("qa2fdet", "coxnet", "coxnet-p2", "hybrid")]
 
 
 @pytest.mark.parametrize(("name", "modality"), [("hybrid-lite", "thermal"), ("baseline", "both"), *SLOW])

@@ -7,6 +7,7 @@ from PIL import Image
 from torchvision.ops import box_iou
 
 import rgbtdet
+from rgbtdet.data.pairs import Pair
 from rgbtdet.data.scenes import generate
 from rgbtdet.model.weights import STARTER
 
@@ -43,6 +44,16 @@ def test_one_frame_in_five_forms_gives_the_same_people(detector, tmp_path):
     expected = detector(thermal=grey).boxes
     for found in detector(thermal=sorted(tmp_path.iterdir())):
         assert (np.abs(expected[:, None] - found.boxes).max(2).min(1) <= 3).mean() >= 0.75
+
+
+def test_a_small_frame_takes_a_small_canvas_and_gives_the_same_people(detector, monkeypatch):
+    frames = [SCENE.pair.thermal.crop((0, 0, *size)) for size in ((384, 288), (385, 288), (384, 288))]
+    assert [detector.prepare(Pair(None, x)).parts[0].canvas for x in frames[:2]] == [(384, 320), (640, 512)]
+    monkeypatch.setattr(detector, "batch", 2)
+    small, large, again = detector(thermal=frames)
+    np.testing.assert_array_equal(small.boxes, again.boxes)
+    assert len(large) >= 2
+    assert (np.abs(large.boxes[:, None] - small.boxes).max(2).min(1) <= 1).mean() >= 0.75
 
 
 def test_a_card_needs_no_flag(cli, tmp_path):

@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..data.alignment import offsets
-from ..data.batches import prefetch
 from ..data.errors import InputError, InputNotice
 from ..data.files import refuse_to_overwrite, write_atomically
 from ..data.labels import Labels
 from ..data.layouts import Place, locate
 from ..data.registration import Calibration
 from ..data.splits import Frame, Split, notice, open_split
+from ..data.threads import prefetch
 from ..eval.protocols import PROTOCOLS
 from ..infer.terminal import complain, say, show_table, tracked
 from . import plots

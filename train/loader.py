@@ -10,10 +10,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..data.batches import Frames, Targets, fit_scale, prefetch, resized, stack_frames, stack_targets, to_device
+from ..data.batches import Frames, Targets, fit_scale, resized, stack_frames, stack_targets, to_device
 from ..data.errors import InputError
 from ..data.labels import Labels
 from ..data.splits import Example, Frame, Split, report_repairs
+from ..data.threads import prefetch
 from ..infer.terminal import tracked
 from . import ranks
 from .augment import DRAWS, augment
