@@ -46,6 +46,8 @@ def program() -> None:
     atexit.register(leave)  # Before any library's handler, so that it runs after them all.
     try:
         main()
+    except BrokenPipeError:  # As in `rgbtdet --help | head`.
+        os._exit(141)
     except BaseException:
         atexit.unregister(leave)
         raise

@@ -83,6 +83,13 @@ def test_the_program_leaves_with_its_status_after_exit_handlers_and_output(endin
     assert (result.returncode, result.stdout) == (status, "late")
 
 
+def test_help_into_a_closed_pipe_is_quiet():
+    command = [sys.executable, "-P", "-u", "-m", "rgbtdet", "--help"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        process.stdout.close()
+        assert process.stderr.read() == b""
+
+
 def test_names_stay_text_in_the_terminal(capsys):
     show_table("[bold]", ["class"], [["[red]x[/red] :smile: \x1b[2J"]])
     out = capsys.readouterr().out
