@@ -11,7 +11,7 @@ SMALL = ["--backbone", "test_resnet", "--channels", 16, "--size", 96, 64, "--dev
 
 
 def python(code):
-    return subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    return subprocess.run([sys.executable, "-P", "-c", code], capture_output=True, text=True)
 
 
 @pytest.mark.parametrize("command", COMMANDS)
