@@ -17,7 +17,7 @@ from ..data.images import Source
 from ..data.pairs import Pair, read_capture
 from ..data.registration import Calibration
 from ..data.threads import prefetch
-from ..model.config import MIN_SIDE, ModelConfig
+from ..model.config import ModelConfig
 from ..model.detector import padded
 from ..model.streams import has_fixed_size
 from . import tiles
@@ -25,6 +25,7 @@ from .engine import Engine, Limits
 from .transfer import Download, Prepared, Uploader
 
 THRESHOLD = 0.3  # For weights that carry none.
+MIN_CANVAS = 256  # The shortest side of a second canvas: a model with a smaller input is quick as it is.
 
 
 @dataclass(frozen=True)
@@ -64,7 +65,7 @@ def batch_size(device: torch.device, size: tuple[int, int]) -> int:
 def canvases(config: ModelConfig) -> list[tuple[int, int]]:
     """The model's input and, before it, one of under half its area: for 640x512, room for a sensor of 384x288."""
     small = padded(*(math.ceil(0.6 * side) for side in config.size))
-    fits = min(small) >= 4 * MIN_SIDE and not has_fixed_size(config.backbone)  # A smaller input is quick as it is.
+    fits = min(small) >= MIN_CANVAS and not has_fixed_size(config.backbone)
     return [small, config.size] if fits else [config.size]
 
 
