@@ -17,7 +17,7 @@ from .files import read_json
 LEFT_OUT_CATEGORY = "uncertain"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Labels:
     """One frame's boxes as (x1, y1, x2, y2). `ignored` includes `crowd`."""
 
@@ -123,14 +123,16 @@ def read_coco(path: Path) -> Coco:
     with reading(path, "images"):
         file_names = _by_id(content["images"], "file_name", default="")
     rows: dict[int | str, list[Sequence[float]]] = {image: [] for image in file_names}
-    for number, entry in enumerate(content["annotations"], 1):
-        with reading(path, f"annotation {number}"):
-            frame, label = look_up(rows, entry, "image_id"), look_up(class_of, entry, "category_id")
-            x, y, width, height = coco_box(entry)
-            crowd, *flags = (finite(entry.get(flag) or 0) != 0 for flag in ("iscrowd", "ignore", "uncertain"))
-            area = finite(entry.get("area") or width * height)
-            if label is not None:
-                frame.append((x, y, x + width, y + height, label, area, crowd, crowd or any(flags)))
+
+    def add(entry: dict[str, Any]) -> None:
+        frame, label = look_up(rows, entry, "image_id"), look_up(class_of, entry, "category_id")
+        x, y, width, height = coco_box(entry)
+        crowd, ignored, uncertain = [finite(entry.get(flag) or 0) != 0 for flag in ("iscrowd", "ignore", "uncertain")]
+        area = finite(entry.get("area") or width * height)
+        if label is not None:
+            frame.append((x, y, x + width, y + height, label, area, crowd, crowd or ignored or uncertain))
+
+    for_each(path, "annotation", content.pop("annotations"), add)
     return Coco(classes, class_of, file_names, {image: Labels.from_rows(found) for image, found in rows.items()})
 
 
