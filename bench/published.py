@@ -44,7 +44,7 @@ MODELS = {
 
 class Table(NamedTuple):
     title: str
-    rows: dict[str, tuple[str, float]]  # By label: the model, and the paper's AP50 in percent.
+    rows: dict[str, tuple[str, float | None]]  # By label: the model, and the paper's AP50 in percent.
 
 
 TABLES = {

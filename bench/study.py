@@ -19,8 +19,9 @@ from ..model.weights import load_weights
 from ..train import run, setup
 from ..train.loop import train
 from ..train.options import TrainOptions
-from .published import MODELS, TABLES
+from . import parts, published
 
+MODELS, TABLES = published.MODELS | parts.MODELS, published.TABLES | {"hybrid": parts.TABLE}
 KNOWN = MODELS | PRESETS
 MEASURED = "measured.json"
 
@@ -40,7 +41,8 @@ class Study:
     @property
     def method(self) -> str:
         seeds = "One seed." if len(self.seeds) == 1 else f"Mean and deviation over {len(self.seeds)} seeds."
-        return f"{len(self.split.frames)} frames, `{self.split.layout.protocol}` protocol, last epoch. {seeds}"
+        frames = f"{len(self.split.frames)} frames" + " held out of train" * bool(self.options.holdout)
+        return f"{frames}, `{self.split.layout.protocol}` protocol, last epoch. {seeds}"
 
     def trained(self, model: str, seed: int) -> Path:
         """The folder of a finished run."""

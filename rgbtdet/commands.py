@@ -346,7 +346,7 @@ class Study(Reporting, OnDevice):
     out: Path
     """Studies in one folder share their trained models."""
     tables: tuple[str, ...] = ()
-    """For ablation: qa2fdet-4 to -6 and coxnet-iv to -ix. By default, all."""
+    """For ablation: qa2fdet-4 to -6, coxnet-iv to -ix, and hybrid. By default, all of the papers'."""
     models: tuple[str, ...] = ()
     """For the other studies: presets, or rows such as qa2fdet-v1. By default, those in the papers."""
     seeds: tuple[int, ...] = (0, 1, 2)
@@ -358,6 +358,8 @@ class Study(Reporting, OnDevice):
     accumulate: int = 1
     recipe: RecipeName = "modern"
     """`paper` trains as the papers did."""
+    holdout: float = 0.0
+    """Score on this fraction of train, held out, so that val stays a test."""
     pretrained: bool = True
     compile: bool | None = None
     """Use torch.compile in training. By default, on a GPU."""

@@ -10,8 +10,8 @@ from PIL import Image
 
 from rgbtdet.bench.inputs import random_model, scene_batches
 from rgbtdet.bench.internals import low_share
-from rgbtdet.bench.published import MODELS, TABLES
 from rgbtdet.bench.robustness import Moved
+from rgbtdet.bench.study import MODELS, TABLES
 from rgbtdet.data.scenes import write_scenes
 from rgbtdet.data.sequences import sequences
 from rgbtdet.data.splits import open_split
@@ -34,7 +34,7 @@ def flights(tmp_path_factory):
     return root
 
 
-@pytest.mark.parametrize("paper", ["qa2fdet", "coxnet"])
+@pytest.mark.parametrize("paper", ["qa2fdet", "coxnet", "hybrid"])
 def test_every_row_takes_a_step_and_no_two_compute_the_same(paper):
     """All start from one seed, so rows that differ only in their losses have the same weights."""
     assert {model for table in TABLES.values() for model, _ in table.rows.values()} == set(MODELS)
@@ -68,6 +68,12 @@ def test_studies_share_their_runs_and_go_on(cli, flights, tmp_path):
     assert len(json.loads((tmp_path / "internals.json").read_text())["rows"]) == 11
     assert (tmp_path / "runs/qa2fdet/seed-0/internals-1.png").exists()
     assert "--batch was 8 and is 4" in cli("study", "delay", *flags, "--batch", 4)[2]
+
+
+def test_a_study_can_leave_val_alone(cli, flights, tmp_path):
+    flags = ["--data", flights, "--out", tmp_path, "--epochs", 1, *SMALL, "--seeds", 0, "--holdout", 0.25]
+    assert cli("study", "internals", "--models", "hybrid-no-gsa", *flags)[0] == 0
+    assert "2 frames held out of train" in (tmp_path / "internals.md").read_text("utf-8")
 
 
 def test_sequences_are_cut_where_the_scene_changes(flights, scenes):
