@@ -2,7 +2,6 @@
 
 import json
 import logging
-import warnings
 from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
@@ -70,7 +69,7 @@ def export(model: Detector, path: Path, threshold: float, size: tuple[int, int] 
     frames = tuple(torch.zeros(1, *config.size[::-1], count, dtype=torch.uint8) for count in channels.values())
     names = ["all_boxes", "all_scores"]
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
-    with kernels.backend("reference"), torch.no_grad(), warnings.catch_warnings(action="ignore"):
+    with kernels.backend("reference"), torch.no_grad():
         network = Network(model, config.size).eval()
         cells = network(*frames)[0].shape[1]
         program = torch.onnx.export(
