@@ -30,7 +30,7 @@ def side_by_side(chains: Sequence[Chain], lanes: Sequence[torch.cuda.Stream], ru
 class Replay[T]:
     """`function` as a CUDA graph, on tensors of one shape. A call overwrites the result of the one before.
 
-    It runs once on `inputs` before it is recorded, and `first` is the result of that.
+    It runs once on `inputs` before it is recorded.
     """
 
     def __init__(self, function: Callable[..., T], inputs: Sequence[Tensor]) -> None:
@@ -40,7 +40,7 @@ class Replay[T]:
             stream = torch.cuda.Stream()
             stream.wait_stream(torch.cuda.current_stream())
             with torch.cuda.stream(stream):
-                self.first = function(*self.inputs)
+                function(*self.inputs)
             torch.cuda.current_stream().wait_stream(stream)
             self.graph = torch.cuda.CUDAGraph()
             # Other threads pin memory meanwhile, which the default mode takes for an error.

@@ -76,13 +76,17 @@ class Trainer:
         stock = self.steps_taken < self.recipe.stock_share * self.steps
         scalars = (torch.full((), x, device=self.speed.device) for x in (float(schedule), stock))
         inputs = [*scalars, *targets, *frames.tensors]
-        learn, terms = partial(self._learn, frames), None
-        if self.records:
+        learn, results = partial(self._learn, frames), list[dict[str, Tensor]]()
+
+        def noted(*tensors: Tensor) -> dict[str, Tensor]:
+            results.append(learn(*tensors))
+            return results[-1]
+
+        if self.records:  # The run before the recording is this step, even if the recording then fails.
             self.records = False
             with giving_way("training without a CUDA graph"):
-                self.graph = Replay(learn, inputs)
-                terms = self.graph.first
-        terms = terms or (self.graph or learn)(*inputs)
+                self.graph = Replay(noted, inputs)
+        terms = results[0] if results else (self.graph or learn)(*inputs)
         self.steps_taken += 1
         if self.average:
             with torch.no_grad():
