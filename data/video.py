@@ -15,6 +15,7 @@ from .files import replacing
 
 CONTAINERS = "mov,mp4,m4a,3gp,3g2,mj2,matroska,webm,avi,mpegts"  # Not playlists, which name other files or hosts.
 TICK = Fraction(1, 90_000)
+BT601 = 6  # The matrix that PyAV converts RGB by. Unless told, players assume another for large pictures.
 
 
 class Moment(NamedTuple):
@@ -86,6 +87,7 @@ class Recorder:
             self.stream = self.container.add_stream("libx264", options={"preset": "veryfast", "crf": "21"})
             self.stream.cctx.width, self.stream.cctx.height = (side + side % 2 for side in picture.size)
             self.stream.time_base = self.stream.cctx.time_base = TICK
+            self.stream.cctx.colorspace = BT601
         frame = av.VideoFrame.from_ndarray(np.asarray(picture), format="rgb24")
         self.last = frame.pts = max(round(time / TICK), self.last + 1)
         frame.time_base = TICK

@@ -78,7 +78,7 @@ def export(model: Detector, path: Path, threshold: float, size: tuple[int, int] 
     assert program is not None
     dense = program.model_proto
     for node in dense.graph.node:
-        del node.metadata_props[:]  # Stack traces, with the paths of this machine.
+        del node.metadata_props[:]  # Stack traces, which hold the user's paths.
     facts = {"classes": len(config.classes), "iou": float(config.nms_iou), "threshold": Limits(threshold).threshold}
     selection = onnx.parser.parse_model(SELECTION.format(opset=OPSET, cells=cells, most=PER_CLASS, **facts))
     selection.ir_version = dense.ir_version

@@ -136,6 +136,15 @@ def test_videos_at_two_rates_stay_matched_to_the_end(tmp_path, lag):
     assert max(abs(x.pixels().mean() - y.pixels().mean()) for x, y in both if y) <= 2.5
 
 
+def test_a_written_video_names_its_colours(tmp_path):
+    pytest.importorskip("av")
+    with video.recording(tmp_path / "out.mp4") as recorder:
+        recorder.add(Image.new("RGB", (1281, 721), (200, 30, 40)), 0)
+    [moment] = video.moments(tmp_path / "out.mp4")
+    assert moment.frame.colorspace == video.BT601
+    assert moment.pixels()[9, 9] == pytest.approx([200, 30, 40], abs=3)
+
+
 def test_a_broken_video_costs_only_itself(cli, weights, card, tmp_path):
     (card / "DJI_0009_W.MP4").write_text("ffconcat version 1.0\nfile DJI_0009_T.MP4\n")
     (card / "DJI_0010_T.MP4").write_bytes(b"")
