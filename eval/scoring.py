@@ -30,7 +30,7 @@ class Curve(NamedTuple):
     @property
     def average_precision(self) -> float | None:
         """The mean, over 101 recalls, of the best precision at that recall or beyond."""
-        envelope = np.maximum.accumulate(np.append(self.precision[self.hits], 0)[::-1])[::-1]
+        envelope = np.maximum.accumulate(np.pad(self.precision[self.hits], (0, 1))[::-1])[::-1]
         return float(envelope[np.searchsorted(self.recall[self.hits], RECALLS)].mean()) if self.total else None
 
 
