@@ -94,8 +94,9 @@ def keep_freed_memory() -> None:
     That took a third of a training step on two CPU cores.
     """
     if platform.libc_ver()[0] == "glibc":
-        for trim_threshold_or_mmap_threshold in (-1, -3):
-            ctypes.CDLL(None).mallopt(trim_threshold_or_mmap_threshold, 2**30)
+        trim_threshold, mmap_threshold, never = -1, -3, -1
+        ctypes.CDLL(None).mallopt(trim_threshold, never)
+        ctypes.CDLL(None).mallopt(mmap_threshold, 2**30)
 
 
 def _fail(message: object, status: int = 1) -> NoReturn:
