@@ -19,8 +19,8 @@ from .training import training_rows
 Kind = Literal["kernels", "model", "train", "counts"]
 GPU_BATCHES = {"kernels": (1, 8, 32), "model": (1, 16), "train": (8,)}
 COLUMNS = {
-    "median_ms": ("median ms", "{:.4g}"),
-    "p95_ms": ("p95 ms", "{:.4g}"),
+    "median_ms": ("median ms", "{:.5g}"),
+    "p95_ms": ("p95 ms", "{:.5g}"),
     "fps": ("FPS", "{:.1f}"),
     "gflops": ("GFLOP", "{:.1f}"),
     "peak_mb": ("peak MB", "{:.0f}"),

@@ -67,6 +67,8 @@ class FastEngine(Engine):
         self.captures = speed.device.type == "cuda" and kernels.HAS_TRITON
         self.shapes: dict[Any, Shape] = {}
         self.levels: dict[torch.Size, Sequence[int]] = {}  # The cells of each level, for each canvas.
+        # Freeing a block this large teaches glibc to keep a frame's maps, which it would else fault in for every frame.
+        torch.empty(31 << 20, dtype=torch.uint8)
 
     @torch.inference_mode(False)  # A caller's mode would change the trace, and lock a graph's inputs.
     def search(self, frames: Frames, limits: Limits, job: int = 0) -> kernels.Kept:

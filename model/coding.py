@@ -40,7 +40,9 @@ class Distributions:
         return 4 * self.count
 
     def bins(self, like: Tensor) -> Tensor:
-        return torch.arange(self.first, self.first + self.count, dtype=like.dtype, device=like.device)
+        """On a new first axis for `like`: a CPU takes seven times as long over a softmax on so short a last one."""
+        values = torch.arange(self.first, self.first + self.count, dtype=like.dtype, device=like.device)
+        return values.view(-1, *[1] * like.ndim)
 
     def initial_bias(self) -> Tensor:
         # Each bin is half as likely as the one before, or as its neighbour towards 1: either makes the mean about 1.
@@ -48,8 +50,8 @@ class Distributions:
         return (-math.log(2) * distances.abs()).repeat(4)
 
     def decode(self, regression: Tensor, grid: Grid) -> Tensor:
-        chance = regression.unflatten(-1, (4, self.count)).softmax(-1)
-        before, after = ((chance * self.bins(regression)).sum(-1) * grid.strides).chunk(2, -1)
+        chance = regression.unflatten(-1, (4, self.count)).movedim(-1, 0).softmax(0)
+        before, after = ((chance * self.bins(regression)).sum(0) * grid.strides).chunk(2, -1)
         return torch.cat([grid.centres - before, grid.centres + after], -1)
 
 

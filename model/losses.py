@@ -28,20 +28,20 @@ def quality_focal(logits: Tensor, target: Tensor) -> Tensor:
 
 def _nearness(value: Tensor, bins: Tensor) -> Tensor:
     """Weights on the two bins around each value, whose mean is that value."""
-    return (1 - (value[..., None] - bins).abs()).clamp_min(0)
+    return (1 - (value - bins).abs()).clamp_min(0)
 
 
 def distribution_focal(logits: Tensor, distance: Tensor, coding: Distributions) -> Tensor:
     """GFL's DFL: cross-entropy with the two bins around `distance`, each weighted by its nearness."""
-    target = _nearness(distance.clamp(coding.first, coding.first + coding.count - 1.1), coding.bins(logits))
-    return -(target * logits.log_softmax(-1)).sum(-1)
+    target = _nearness(distance.clamp(coding.first, coding.first + coding.count - 1.1), coding.bins(distance))
+    return -(target * logits.movedim(-1, 0).log_softmax(0)).sum(0)
 
 
 def shift_loss(shift: Shift, known: Tensor) -> Tensor:
     """The same in two dimensions, for the `known` (B, 2) pixels by which augmentation moved the visible view."""
     radius = shift.logits.shape[-1] // 2
     bins = torch.arange(-radius, radius + 1, device=known.device)
-    x, y = _nearness((known / STRIDE).clamp(-radius, radius), bins).unbind(1)
+    x, y = _nearness((known[..., None] / STRIDE).clamp(-radius, radius), bins).unbind(1)
     return -((y[:, :, None] * x[:, None]).flatten(1) * shift.logits.flatten(1).log_softmax(1)).sum(1).mean()
 
 

@@ -63,7 +63,7 @@ def test_generalised_focal_loss():
 def test_dfl_clamps_its_targets():
     logits = torch.randn(17)
     log_p = logits.log_softmax(0)
-    actual = losses.distribution_focal(logits, torch.tensor([-3.0, 40]), CODINGS["gfl"])
+    actual = losses.distribution_focal(logits.expand(2, -1), torch.tensor([-3.0, 40]), CODINGS["gfl"])
     torch.testing.assert_close(actual, -torch.stack([log_p[0], 0.1 * log_p[15] + 0.9 * log_p[16]]))
 
 
