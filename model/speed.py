@@ -2,11 +2,12 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from types import MethodType
 from typing import Any
 
 import torch
 import torch._functorch.config
-from torch import nn
+from torch import Tensor, nn
 
 from .. import kernels
 from ..data.errors import InputError
@@ -48,6 +49,20 @@ def choose_device(name: str = "auto") -> torch.device:
     if name not in known:
         raise InputError(f"there is no device '{name}' here: choose from {', '.join(known)}")
     return torch.device(("cuda" if gpus else "cpu") if name == "auto" else name)
+
+
+def widen_depthwise(model: nn.Module) -> None:
+    """Learn large and strided depthwise convolutions in float32. oneDNN has no fast bfloat16 gradient for them."""
+    for layer in model.modules():
+        if isinstance(layer, nn.Conv2d) and layer.groups > 1 and (layer.kernel_size[0] > 3 or layer.stride[0] > 1):
+            layer.forward = MethodType(_learning_in_float32, layer)  # type: ignore[method-assign]
+
+
+def _learning_in_float32(layer: nn.Conv2d, x: Tensor) -> Tensor:
+    if not (layer.training and x.dtype == torch.bfloat16):
+        return type(layer).forward(layer, x)
+    with torch.autocast("cpu", enabled=False):
+        return type(layer).forward(layer, x.float()).to(x.dtype)
 
 
 def accelerate(model: nn.Module, run: Callable[..., Any], speed: Speed) -> Callable[..., Any]:

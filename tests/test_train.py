@@ -14,7 +14,7 @@ from rgbtdet.data.batches import Targets
 from rgbtdet.data.files import write_atomically
 from rgbtdet.data.splits import open_split
 from rgbtdet.model.detector import Detector
-from rgbtdet.model.speed import Speed
+from rgbtdet.model.speed import Speed, widen_depthwise
 from rgbtdet.model.weights import load_weights
 from rgbtdet.train.loader import Loader, hold_out
 from rgbtdet.train.loop import train
@@ -223,3 +223,16 @@ def test_a_failed_write_keeps_the_old_file(tmp_path, monkeypatch):
     with pytest.raises(OSError, match="No space"):
         write_atomically(tmp_path / "last", b"new")
     assert {path.name: path.read_bytes() for path in tmp_path.iterdir()} == {"last": b"old"}
+
+
+def test_a_cpu_learns_large_depthwise_kernels_in_float32_and_a_copy_keeps_to_its_own_weights():
+    layer = torch.nn.Conv2d(8, 8, 5, padding=2, groups=8)
+    x = torch.randn(2, 8, 9, 11).bfloat16()
+    [expected] = torch.autograd.grad(layer(x.float()).sum(), layer.weight)
+    widen_depthwise(layer)
+    twin = deepcopy(layer)
+    with torch.autocast("cpu", torch.bfloat16):
+        y = twin(x)
+    y.sum().backward()
+    assert (y.dtype, layer.weight.grad) == (torch.bfloat16, None)
+    torch.testing.assert_close(twin.weight.grad, expected)

@@ -15,7 +15,7 @@ from ..infer.fast import giving_way
 from ..infer.replay import Replay
 from ..model.detector import Detector
 from ..model.losses import losses
-from ..model.speed import Speed, accelerate
+from ..model.speed import Speed, accelerate, widen_depthwise
 from . import ranks
 from .options import RecipeName
 from .recipes import make_recipe
@@ -27,6 +27,8 @@ class Objective(nn.Module):
     def __init__(self, model: Detector, speed: Speed) -> None:
         super().__init__()
         self.model = model
+        if speed.device.type == "cpu" and speed.dtype == torch.bfloat16:
+            widen_depthwise(model)
         self.forward = accelerate(model, self._losses, speed)
 
     def _losses(self, frames: Frames, targets: Targets, warming_up: Tensor) -> dict[str, Tensor]:
